@@ -1,0 +1,1 @@
+//! The node API: wire types and the role each method needs.

@@ -1,0 +1,3 @@
+//! The node's management listener.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Machine configs: parse, validate, patch and generate.

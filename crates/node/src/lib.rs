@@ -1,0 +1,28 @@
+//! What the programs of a node agree on: paths, accounts and messages.
+//!
+//! init, machined and apid ship together in one image, so nothing here is a stored format.
+
+pub mod accounts;
+pub mod api_identity;
+pub mod bundle;
+pub mod cmdline;
+pub mod fs;
+pub mod init_request;
+pub mod paths;
+
+/// This release. `make dist VERSION=x` overrides the one in `Cargo.toml`.
+pub const VERSION: &str = match option_env!("CORTEN_VERSION") {
+    Some(version) => version,
+    None => env!("CARGO_PKG_VERSION"),
+};
+
+/// The environment variable, and its value, that tell init and machined they run in a sandbox.
+pub const SANDBOX_ENV: (&str, &str) = ("container", "corten");
+
+/// The status with which a sandbox's init asks to be started again. It exits with 0 to power off.
+pub const SANDBOX_REBOOT_STATUS: i32 = 133;
+
+/// Whether this node shares its kernel, disks and clock with a host.
+pub fn in_sandbox() -> bool {
+    std::env::var(SANDBOX_ENV.0).is_ok_and(|value| value == SANDBOX_ENV.1)
+}

@@ -1,0 +1,1 @@
+//! Local clusters in QEMU or in a sandbox.

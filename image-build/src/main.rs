@@ -1,0 +1,3 @@
+//! Builds the disk image and the ISO.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! Makes the node match its config.
+
+fn main() {}
