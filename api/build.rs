@@ -1,1 +1,21 @@
-fn main() {}
+use std::path::PathBuf;
+
+const PROTOS: [&str; 5] = ["cluster.proto", "corten.proto", "cosi.proto", "machine.proto", "storage.proto"];
+
+/// Messages that can hold keys. `lib.rs` gives them a `Debug` that shows nothing.
+const SECRET: [&str; 4] =
+    [".common.Data", ".cosi.resource.MachineConfigSpec", ".cosi.resource.Spec", ".machine.ApplyConfigurationRequest"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.include_imports(true).include_source_info(true).open_files(PROTOS)?;
+    // For the test that the role table and the protos agree.
+    let descriptors = PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin");
+    std::fs::write(descriptors, compiler.encode_file_descriptor_set())?;
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .skip_debug(SECRET)
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
+}
