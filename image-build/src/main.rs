@@ -1,3 +1,82 @@
-//! Builds the disk image and the ISO.
+//! Builds Corten's images from signed packages and our own programs. `docs/image.md` is the manual.
+//!
+//! It runs as any user, mounts nothing, and gives the same bytes for the same inputs.
 
-fn main() {}
+mod boot;
+mod cache;
+mod check;
+mod digest;
+mod image;
+mod kernel;
+mod output;
+mod parallel;
+mod root;
+mod sources;
+mod spec;
+mod test_tools;
+mod tools;
+mod tree;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+
+use crate::cache::Cache;
+use crate::sources::{Mirrors, Sources};
+use crate::spec::Spec;
+
+/// Builds Corten's disk image and ISO
+#[derive(Parser)]
+#[command(version = corten_node::VERSION)]
+enum Command {
+    /// Write corten-FLAVOUR.raw, .iso and .manifest.json
+    Build {
+        /// The folder with Corten's static init, machined, apid and pause
+        #[arg(long, value_name = "DIR")]
+        binaries: PathBuf,
+        /// The kind of machine: a file in rootfs/flavours
+        #[arg(long, default_value = "vm")]
+        flavour: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Write talosctl, kubectl and busybox.tar, for the system tests
+    TestTools(Common),
+}
+
+#[derive(Args)]
+struct Common {
+    /// The folder to write to
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The folder that says what the image holds
+    #[arg(long, value_name = "DIR", default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../rootfs"))]
+    rootfs: PathBuf,
+    #[command(flatten)]
+    mirrors: Mirrors,
+}
+
+fn main() -> ExitCode {
+    match run(&Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: &Command) -> Result<()> {
+    let (Command::Build { common, .. } | Command::TestTools(common)) = command;
+    let spec = Spec::load(&common.rootfs)?;
+    let cache = Cache::open(&Cache::default_folder()?)?;
+    let sources = Sources::new(&common.mirrors, &cache);
+    match command {
+        Command::Build { binaries, flavour, .. } => {
+            image::build(&spec, &sources, &cache, flavour, binaries, &common.out)
+        }
+        Command::TestTools(_) => test_tools::write(&spec, &sources, &common.out),
+    }
+}
