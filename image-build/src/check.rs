@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use object::read::elf::{ElfFile64, ProgramHeader};
+use object::read::elf::{Dyn, ElfFile64, ProgramHeader, SectionHeader};
 use object::{Endianness, ReadCache, ReadRef, elf};
 
 use crate::tree::{Content, Node, Tree};
@@ -103,14 +103,17 @@ fn linking<'a>(data: impl ReadRef<'a>) -> Result<Linking> {
     for segment in file.elf_program_headers() {
         linking.interpreter = linking.interpreter.or(segment.interpreter(endian, data)?.map(text));
     }
-    let dynamic = file.elf_dynamic_table()?;
-    for entry in dynamic.iter() {
-        match entry.tag {
-            elf::DT_NEEDED => drop(linking.libraries.insert(text(dynamic.string(entry)?), Vec::new())),
-            elf::DT_RPATH | elf::DT_RUNPATH => {
-                linking.search_path.extend(text(dynamic.string(entry)?).split(':').map(str::to_owned));
+    // patchelf has left rubbish in the reserved first section of conda-forge's programs.
+    for section in sections.iter().skip(1) {
+        let Some((entries, strings)) = section.dynamic(endian, data)? else { continue };
+        let strings = sections.strings(endian, data, strings)?;
+        for entry in entries {
+            let value = || entry.string(endian, strings).map(text);
+            match entry.d_tag(endian) {
+                elf::DT_NEEDED => drop(linking.libraries.insert(value()?, Vec::new())),
+                elf::DT_RPATH | elf::DT_RUNPATH => linking.search_path.extend(value()?.split(':').map(str::to_owned)),
+                _ => {}
             }
-            _ => {}
         }
     }
     if let Some((mut libraries, strings)) = sections.gnu_verneed(endian, data)? {
