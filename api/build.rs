@@ -16,6 +16,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .build_transport(false)
         .skip_debug(SECRET)
+        // Skipping covers nested types too.
+        .enum_attribute(".machine.ApplyConfigurationRequest.Mode", "#[derive(Debug)]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }
