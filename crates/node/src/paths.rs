@@ -34,3 +34,9 @@ pub const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
 pub const MACHINED_SOCKET: &str = "/run/corten/machined.sock";
 /// Written by machined, read by apid; see [`crate::api_identity::ApiIdentity`].
 pub const API_IDENTITY: &str = "/run/corten/api-identity.json";
+
+/// Where init found the root, in the text form of `corten_disk::RootSource`. A sandbox has none.
+pub const ROOT_SOURCE: &str = "/run/corten/root-source";
+/// The ISO, on a node that runs from it.
+pub const ISO: &str = "/run/corten/iso";
+pub const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";

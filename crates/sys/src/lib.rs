@@ -1,1 +1,10 @@
 //! The system calls that need unsafe code.
+
+#![allow(unsafe_code)]
+
+pub mod child;
+pub mod device_filter;
+pub mod device_mapper;
+pub mod loop_device;
+pub mod partition;
+pub mod watchdog;

@@ -1,0 +1,110 @@
+//! The EFI system partition.
+
+use std::io::{self, Cursor, Read, Seek, Write};
+
+use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
+
+use crate::device::{read_at, write_at};
+use crate::{Error, Result};
+
+/// Where firmware looks on a disk that it has no boot entry for.
+pub const BOOT_LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
+const UKI_A: &str = "EFI/Linux/corten-a.efi";
+/// With this cluster size the EFI partition is FAT32 at either sector size.
+const CLUSTER: u32 = 4096;
+const FOLDERS: [&str; 4] = ["EFI", "EFI/BOOT", "EFI/Linux", "loader"];
+/// There is no `default`: naming an entry would defeat the fallback from a failed upgrade.
+const LOADER_CONF: &[u8] = b"timeout 0\neditor no\n";
+
+fn files<'a>(boot_loader: &'a [u8], uki: &'a [u8]) -> [(&'static str, &'a [u8]); 3] {
+    [(BOOT_LOADER, boot_loader), (UKI_A, uki), ("loader/loader.conf", LOADER_CONF)]
+}
+
+/// A FAT image just large enough to boot `uki`: the ISO's El Torito image.
+pub fn boot_image(boot_loader: &[u8], uki: &[u8]) -> Result<Vec<u8>> {
+    let content = boot_loader.len() + uki.len();
+    let mut image = Cursor::new(vec![0; (content + content / 64 + (1 << 19)).next_multiple_of(1 << 19)]);
+    write(&mut image, 512, 0, boot_loader, uki)?;
+    Ok(image.into_inner())
+}
+
+pub(crate) fn write<V: Read + Write + Seek>(
+    volume: &mut V,
+    sector_size: u16,
+    volume_id: u32,
+    boot_loader: &[u8],
+    uki: &[u8],
+) -> io::Result<()> {
+    let options = FormatVolumeOptions::new().bytes_per_sector(sector_size).bytes_per_cluster(CLUSTER);
+    fatfs::format_volume(&mut *volume, options.volume_id(volume_id).volume_label(*b"EFI        "))?;
+    let filesystem = FileSystem::new(&mut *volume, FsOptions::new().time_provider(&Epoch))?;
+    for folder in FOLDERS {
+        filesystem.root_dir().create_dir(folder)?;
+    }
+    for (path, content) in files(boot_loader, uki) {
+        let mut file = filesystem.root_dir().create_file(path)?;
+        file.write_all(content)?;
+        file.flush()?;
+    }
+    // Counting the free clusters makes `unmount` record them.
+    filesystem.stats()?;
+    filesystem.unmount()?;
+    repair_folders(volume)
+}
+
+/// fatfs 0.3 puts a long name before `.` and `..`, and on FAT32 points `..` at the root's cluster.
+/// The format wants them to be the first two entries, and 0 to mean the root.
+fn repair_folders<V: Read + Write + Seek>(volume: &mut V) -> io::Result<()> {
+    let mut boot = [0; 48];
+    read_at(volume, 0, &mut boot)?;
+    let field = |at: usize, width: usize| boot[at..at + width].iter().rfold(0, |sum, byte| sum << 8 | u64::from(*byte));
+    let (sector_size, reserved, fats, root_entries) = (field(11, 2), field(14, 2), field(16, 1), field(17, 2));
+    let is_fat32 = root_entries == 0;
+    let fat_sectors = if is_fat32 { field(36, 4) } else { field(22, 2) };
+    let root_size = if is_fat32 { u64::from(CLUSTER) } else { root_entries * 32 };
+    // The folders were made first, so their clusters follow the root.
+    let first = (reserved + fats * fat_sectors) * sector_size + root_size;
+    for (index, folder) in (0..).zip(FOLDERS) {
+        let offset = first + index * u64::from(CLUSTER);
+        let mut entries = [[0; 32]; 4];
+        read_at(volume, offset, entries.as_flattened_mut())?;
+        let [_, dot, _, mut dot_dot] = entries;
+        if !dot.starts_with(b". ") || !dot_dot.starts_with(b".. ") {
+            return Err(io::Error::other(format!("the FAT folder {folder} is not laid out as expected")));
+        }
+        if !folder.contains('/') {
+            dot_dot[26..28].fill(0);
+        }
+        let mut deleted = [0; 32];
+        deleted[0] = 0xe5;
+        write_at(volume, offset, [dot, dot_dot, deleted, deleted].as_flattened())?;
+    }
+    Ok(())
+}
+
+pub(crate) fn verify(volume: &mut (impl Read + Write + Seek), boot_loader: &[u8], uki: &[u8]) -> Result<()> {
+    volume.rewind()?;
+    let filesystem = FileSystem::new(volume, FsOptions::new())?;
+    for (path, content) in files(boot_loader, uki) {
+        let mut stored = Vec::with_capacity(content.len());
+        filesystem.root_dir().open_file(path)?.read_to_end(&mut stored)?;
+        if stored != content {
+            return Err(Error::Mismatch(path));
+        }
+    }
+    Ok(())
+}
+
+/// Stamps every file with the first valid FAT date, so the same inputs give the same bytes.
+#[derive(Debug)]
+struct Epoch;
+
+impl fatfs::TimeProvider for Epoch {
+    fn get_current_date(&self) -> fatfs::Date {
+        fatfs::Date { year: 1980, month: 1, day: 1 }
+    }
+
+    fn get_current_date_time(&self) -> fatfs::DateTime {
+        fatfs::DateTime { date: self.get_current_date(), time: fatfs::Time { hour: 0, min: 0, sec: 0, millis: 0 } }
+    }
+}

@@ -1,0 +1,145 @@
+//! What init does for as long as the node runs.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use corten_node::init_request::{InitRequest, PowerAction};
+use corten_node::{in_sandbox, paths};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+
+use crate::console;
+use crate::machined::{self, Launcher};
+use crate::power_button::PowerButtons;
+use crate::reaper::{Reaped, reap_one};
+use crate::schedule::{Schedule, Step};
+use crate::watchdog::Watchdog;
+
+/// How often to feed the watchdog and to look for new devices.
+const TICK: Duration = Duration::from_secs(5);
+/// What machined gets to stop the node after the power button.
+const BUTTON_DEADLINE: Duration = Duration::from_secs(120);
+
+/// Called first: the kernel drops a signal that PID 1 neither handles nor blocks.
+pub fn capture_signals() -> Result<SignalFd> {
+    let signals = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM]);
+    signals.thread_block()?;
+    Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
+}
+
+pub struct EventLoop {
+    signals: SignalFd,
+    requests: UnixDatagram,
+    buttons: PowerButtons,
+    launcher: Launcher,
+    machined: Option<Pid>,
+    schedule: Schedule,
+}
+
+impl EventLoop {
+    pub fn new(signals: SignalFd) -> Result<Self> {
+        let launcher = Launcher::new()?;
+        let requests = machined::bind(paths::INIT_SOCKET, 0o600)?;
+        requests.set_nonblocking(true)?;
+        let schedule = Schedule::new(Instant::now());
+        Ok(Self { signals, requests, buttons: PowerButtons::default(), launcher, machined: None, schedule })
+    }
+
+    /// Returns when it is time to shut down.
+    pub fn run(mut self, watchdog: &mut Watchdog) -> PowerAction {
+        let mut tick = Instant::now();
+        loop {
+            let now = Instant::now();
+            if now >= tick {
+                watchdog.feed();
+                if !in_sandbox() {
+                    self.buttons.discover();
+                }
+                tick = now + TICK;
+            }
+            match self.schedule.next(now) {
+                Step::StartMachined => self.start_machined(),
+                Step::Shutdown(action) => return action,
+                Step::Wait(until) => self.wait(until.map_or(tick, |until| until.min(tick)) - now),
+            }
+            // Reaping comes first, so that the last request of a dead machined is read before a restart.
+            self.handle_signals();
+            self.handle_requests();
+            if self.buttons.was_pressed() {
+                self.power_off("the power button was pressed");
+            }
+        }
+    }
+
+    fn wait(&self, longest: Duration) {
+        let sources = [self.signals.as_fd(), self.requests.as_fd()].into_iter().chain(self.buttons.descriptors());
+        let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+        // poll rounds down to milliseconds, and would spin through the last one.
+        let timeout = PollTimeout::try_from(longest + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
+        let _ = poll(&mut sources, timeout);
+    }
+
+    fn start_machined(&mut self) {
+        match self.launcher.start() {
+            Ok(pid) => {
+                console::info(format_args!("started machined"));
+                self.machined = Some(pid);
+                self.schedule.machined_started(Instant::now());
+            }
+            Err(error) => {
+                console::error(format_args!("cannot start machined: {error:#}"));
+                self.schedule.machined_ended(Instant::now());
+            }
+        }
+    }
+
+    fn handle_signals(&mut self) {
+        while let Ok(Some(signal)) = self.signals.read_signal() {
+            match Signal::try_from(signal.ssi_signo.cast_signed()) {
+                Ok(Signal::SIGTERM) if in_sandbox() => self.power_off("asked to stop"),
+                Ok(Signal::SIGINT) => console::error(format_args!("Ctrl-Alt-Del is ignored; use `osctl reboot`")),
+                _ => {}
+            }
+        }
+        while let Reaped::Child(pid, status) = reap_one() {
+            if self.machined.take_if(|machined| *machined == pid).is_some() {
+                console::error(format_args!("machined ended with {status}"));
+                self.schedule.machined_ended(Instant::now());
+                if self.schedule.is_crash_looping() {
+                    self.launcher.show_unread_output();
+                }
+            }
+        }
+    }
+
+    fn handle_requests(&mut self) {
+        let mut datagram = [0; 1024];
+        while let Ok(length) = self.requests.recv(&mut datagram) {
+            if let Err(error) = self.handle_request(&datagram[..length]) {
+                console::error(format_args!("a request failed: {error:#}"));
+            }
+        }
+    }
+
+    fn handle_request(&mut self, datagram: &[u8]) -> Result<()> {
+        match InitRequest::decode(datagram)? {
+            InitRequest::KeepPipe { name } => self.launcher.keep_pipe(name)?,
+            InitRequest::Power { action, within_seconds } => {
+                self.schedule.request_power(action, Instant::now() + Duration::from_secs(within_seconds.into()));
+            }
+        }
+        Ok(())
+    }
+
+    fn power_off(&mut self, reason: &str) {
+        console::info(format_args!("{reason}"));
+        self.schedule.request_power(PowerAction::PowerOff, Instant::now() + BUTTON_DEADLINE);
+        if let Some(machined) = self.machined {
+            let _ = kill(machined, Signal::SIGTERM);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! When to start machined and when to shut down. No I/O: time is an argument.
+
+use std::time::{Duration, Instant};
+
+use corten_node::init_request::PowerAction;
+
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+/// After a run this long, the next start is immediate again.
+const STEADY: Duration = Duration::from_secs(10);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    StartMachined,
+    Shutdown(PowerAction),
+    Wait(Option<Instant>),
+}
+
+#[derive(Clone, Copy)]
+enum Machined {
+    RunningSince(Instant),
+    DueAt(Instant),
+}
+
+pub struct Schedule {
+    machined: Machined,
+    short_runs: u32,
+    power: Option<(PowerAction, Instant)>,
+}
+
+impl Schedule {
+    pub fn new(now: Instant) -> Self {
+        Self { machined: Machined::DueAt(now), short_runs: 0, power: None }
+    }
+
+    pub fn next(&self, now: Instant) -> Step {
+        match (self.power, self.machined) {
+            (Some((_, deadline)), Machined::RunningSince(_)) if now < deadline => Step::Wait(Some(deadline)),
+            // A new machined would not know of the shutdown, and would start everything again.
+            (Some((action, _)), _) => Step::Shutdown(action),
+            (None, Machined::RunningSince(_)) => Step::Wait(None),
+            (None, Machined::DueAt(due)) if now < due => Step::Wait(Some(due)),
+            (None, Machined::DueAt(_)) => Step::StartMachined,
+        }
+    }
+
+    pub fn machined_started(&mut self, now: Instant) {
+        self.machined = Machined::RunningSince(now);
+    }
+
+    pub fn machined_ended(&mut self, now: Instant) {
+        if matches!(self.machined, Machined::RunningSince(start) if now - start >= STEADY) {
+            self.short_runs = 0;
+        }
+        let delay = match self.short_runs {
+            0 => Duration::ZERO,
+            runs => FIRST_DELAY.saturating_mul(2_u32.saturating_pow(runs - 1)).min(LONGEST_DELAY),
+        };
+        self.short_runs = self.short_runs.saturating_add(1);
+        self.machined = Machined::DueAt(now + delay);
+    }
+
+    pub fn is_crash_looping(&self) -> bool {
+        self.short_runs >= 5
+    }
+
+    /// The latest action and the earliest deadline hold.
+    pub fn request_power(&mut self, action: PowerAction, deadline: Instant) {
+        self.power = Some((action, self.power.map_or(deadline, |(_, earlier)| earlier.min(deadline))));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn delay_after_run(schedule: &mut Schedule, now: &mut Instant, run: Duration) -> Duration {
+        assert_eq!(schedule.next(*now), Step::StartMachined);
+        schedule.machined_started(*now);
+        *now += run;
+        schedule.machined_ended(*now);
+        let ended = *now;
+        if let Step::Wait(Some(due)) = schedule.next(ended) {
+            *now = due;
+        }
+        *now - ended
+    }
+
+    #[test]
+    fn restarts_begin_at_once_slow_down_to_a_cap_and_recover() {
+        let mut now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        let delays: Vec<_> = (0..100).map(|_| delay_after_run(&mut schedule, &mut now, Duration::ZERO)).collect();
+        assert_eq!(delays[..3], [Duration::ZERO, FIRST_DELAY, FIRST_DELAY * 2]);
+        assert_eq!(delays[99], LONGEST_DELAY);
+        assert!(schedule.is_crash_looping());
+        assert_eq!(delay_after_run(&mut schedule, &mut now, STEADY), Duration::ZERO);
+        assert!(!schedule.is_crash_looping());
+    }
+
+    #[test]
+    fn a_later_request_cannot_postpone_a_shutdown() {
+        let now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        schedule.machined_started(now);
+        schedule.request_power(PowerAction::Reboot, now + STEADY);
+        schedule.request_power(PowerAction::PowerOff, now + STEADY * 2);
+        assert_eq!(schedule.next(now), Step::Wait(Some(now + STEADY)));
+        assert_eq!(schedule.next(now + STEADY), Step::Shutdown(PowerAction::PowerOff));
+    }
+
+    #[test]
+    fn machined_is_not_restarted_during_a_shutdown() {
+        let now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        schedule.machined_started(now);
+        schedule.request_power(PowerAction::Reboot, now + STEADY);
+        schedule.machined_ended(now);
+        assert_eq!(schedule.next(now), Step::Shutdown(PowerAction::Reboot));
+    }
+}
