@@ -1,0 +1,54 @@
+//! What a machine config means, whichever form it was written in.
+//!
+//! Defaults are applied and values are checked, so the code that reads this handles no bad input.
+
+mod cluster;
+mod image;
+mod machine;
+mod network;
+
+use std::collections::BTreeMap;
+
+pub use cluster::*;
+pub use image::*;
+pub use machine::*;
+pub use network::*;
+
+/// Command-line flags by name, without the leading `--`.
+pub type Args = BTreeMap<String, String>;
+
+/// A part of the config that is handed to Kubernetes as it is.
+pub type Object = serde_json::Map<String, serde_json::Value>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub machine: Machine,
+    pub network: Network,
+    pub cluster: Cluster,
+    /// `None` on a worker.
+    pub control_plane: Option<ControlPlane>,
+    /// When false, the node runs only its API.
+    pub kubernetes_enabled: bool,
+}
+
+impl Config {
+    pub fn machine_type(&self) -> MachineType {
+        if self.control_plane.is_some() { MachineType::ControlPlane } else { MachineType::Worker }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MachineType {
+    ControlPlane,
+    Worker,
+}
+
+impl MachineType {
+    /// The value of `machine.type`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ControlPlane => "controlplane",
+            Self::Worker => "worker",
+        }
+    }
+}
