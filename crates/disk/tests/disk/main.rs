@@ -1,0 +1,9 @@
+//! Tests of the disk formats, on image files and on a disk in memory.
+
+mod model;
+#[cfg(test)]
+mod outside_tools;
+#[cfg(test)]
+mod power_cuts;
+#[cfg(test)]
+mod refusals;
