@@ -1,0 +1,80 @@
+//! The host's network: links, addresses, routes, DHCPv4, the hostname and the resolver.
+//!
+//! [`links`] makes the kernel match the config and the leases, with one task per DHCP client. [`names`] turns
+//! the result into the hostname and the files in `/etc`. What must outlive machined is in `/run`, or is a
+//! tag on the kernel's own addresses and routes.
+
+mod desired;
+mod dhcp;
+mod dns_name;
+mod etc_files;
+mod kernel;
+mod links;
+mod names;
+mod netlink;
+mod node_address;
+mod plan;
+mod resources;
+mod settings;
+mod stored;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use corten_node::paths;
+use nix::time::ClockId;
+use tokio::sync::watch;
+
+pub use resources::*;
+
+use crate::machine_config::MachineConfig;
+use crate::runtime::Runtime;
+use dns_name::DnsName;
+
+/// What differs between a machine, a sandbox and a test.
+#[derive(Clone)]
+struct Host {
+    run: PathBuf,
+    etc: PathBuf,
+    state: PathBuf,
+    /// Whether veths named `eth*` count as physical links.
+    veth_uplinks: bool,
+    /// Whether DHCP runs on physical links that the config does not mention.
+    default_dhcp: bool,
+    /// Stands in for a hostname from DHCP.
+    given_hostname: Option<DnsName>,
+}
+
+/// The config that the published leases and addresses reflect. The store's can be a step ahead, and a
+/// name must not be settled from a lease that the new config turns off.
+type AppliedConfig = Option<Arc<MachineConfig>>;
+
+pub fn spawn(runtime: &Runtime) -> anyhow::Result<()> {
+    let sandbox = corten_node::in_sandbox();
+    let uts_name = nix::unistd::gethostname().context("reading the hostname")?;
+    let host = Host {
+        run: paths::RUN.into(),
+        etc: paths::ETC.into(),
+        state: paths::STATE.into(),
+        veth_uplinks: sandbox,
+        default_dhcp: !sandbox,
+        given_hostname: uts_name.to_str().filter(|_| sandbox).and_then(DnsName::parse),
+    };
+    spawn_on(runtime, host);
+    Ok(())
+}
+
+fn spawn_on(runtime: &Runtime, host: Host) {
+    let (applied, applied_config) = watch::channel(None);
+    let names = runtime.spawn(names::Names::new(host.clone(), applied_config));
+    runtime.spawn(links::Links::new(host, applied, names));
+}
+
+/// The clock of leases: it means the same to the next machined, and setting the date does not move it.
+fn since_boot() -> Duration {
+    ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default()
+}
