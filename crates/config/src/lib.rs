@@ -1,5 +1,27 @@
 //! Machine configs: parse, validate, patch and generate. Nothing here does I/O.
+//!
+//! [`parse`] reads YAML into a tree with positions, holds it against the tables in [`schema`], and then
+//! builds the [`Config`] that the node acts on. To make a key take effect, change its mark in the
+//! schema, add it to the model and read it in `lower`.
 
+mod cursor;
+mod diagnostic;
+mod document;
+mod generate;
+mod keys;
+mod lower;
 pub mod model;
+pub mod osconfig;
+mod patch;
+pub mod schema;
+mod secrets;
+mod yaml;
 
+pub use diagnostic::{Diagnostic, Errors, Position};
+pub use document::{KUBERNETES_OFF, Split, split};
+pub use generate::{DEFAULT_INSTALL_DISK, DEFAULT_KUBERNETES_VERSION, GenerateOptions, generate};
+pub use lower::{Parsed, parse, parse_endpoint};
 pub use model::*;
+pub use patch::{Patch, patch};
+pub use secrets::SecretsBundle;
+pub use yaml::MAX_CONFIG_BYTES;

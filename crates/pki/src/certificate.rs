@@ -28,7 +28,8 @@ impl Certificate {
     }
 
     pub fn from_pem(pem: impl AsRef<[u8]>) -> Result<Self, Error> {
-        let [only] = Self::all_from_pem(pem)?.try_into().map_err(|all: Vec<_>| Error::SeveralCertificates(all.len()))?;
+        let [only] =
+            Self::all_from_pem(pem)?.try_into().map_err(|all: Vec<_>| Error::SeveralCertificates(all.len()))?;
         Ok(only)
     }
 

@@ -10,6 +10,10 @@ use url::Url;
 
 use super::{Args, ImageRef, Object, SubnetFilter};
 
+pub const DEFAULT_DNS_DOMAIN: &str = "cluster.local";
+pub const DEFAULT_POD_SUBNET: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 244, 0, 0)), 16);
+pub const DEFAULT_SERVICE_SUBNET: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 96, 0, 0)), 12);
+
 /// What every node knows of its cluster.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cluster {
@@ -59,6 +63,12 @@ fn nth_address(subnet: IpNet, index: u8) -> IpAddr {
 pub struct BootstrapToken {
     pub id: String,
     pub secret: Secret,
+}
+
+impl BootstrapToken {
+    pub fn joined(&self) -> Secret {
+        Secret::new(format!("{}.{}", self.id, self.secret.expose()))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

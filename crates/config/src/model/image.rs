@@ -63,10 +63,15 @@ impl FromStr for ImageRef {
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         };
         let is_digest = |digest: &str| {
-            digest.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
+            digest
+                .strip_prefix("sha256:")
+                .is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
         };
         let valid = repository.len() <= 255
-            && repository.split('/').enumerate().all(|(at, part)| is_word(part, if at == 0 { "._-:[]" } else { "._-" }))
+            && repository
+                .split('/')
+                .enumerate()
+                .all(|(at, part)| is_word(part, if at == 0 { "._-:[]" } else { "._-" }))
             && tag.is_none_or(|tag| tag.len() <= 128 && is_word(tag, "._-"))
             && digest.is_none_or(is_digest);
         if !valid {

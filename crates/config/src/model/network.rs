@@ -72,7 +72,7 @@ pub struct Dhcp {
 }
 
 /// All its addresses are of one family.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
     /// Without host bits. A default route has the prefix length 0.
     pub destination: IpNet,

@@ -1,0 +1,156 @@
+//! The kinds of document that a config may hold.
+
+use super::cluster::CLUSTER;
+use super::machine::{MACHINE, NO_EXTENSIONS, NO_REGISTRY_SETTINGS, NO_TIME_SYNC, REGISTRY_AUTH, REGISTRY_TLS};
+use super::network::{BOND_MODES, BOND_SHARED, DHCP, LINK, NO_LINK, NO_VIP, WIREGUARD_PEER};
+use super::storage::{NO_VOLUME, VOLUME};
+use super::{Field, Kind, Shape, choice, flag, key, number, port, record, records, text, texts};
+
+/// Of the documents that Talos does not know.
+pub const CORTEN_API_VERSION: &str = "corten/v1";
+
+const NO_FIREWALL: &str = "no traffic is filtered";
+
+/// The `v1alpha1` document, which alone has no `kind`.
+pub static MAIN: Kind = talos(record!(
+    "",
+    choice("version", &["v1alpha1"]),
+    flag("debug").later(),
+    flag("persist").quiet("true").never("a node always stores its config"),
+    MACHINE,
+    CLUSTER,
+));
+
+const fn talos(root: Field) -> Kind {
+    Kind { api_version: "v1alpha1", root }
+}
+
+/// A document with these groups of keys.
+macro_rules! document {
+    ($kind:literal, $($group:expr),+ $(,)?) => {
+        key($kind, Shape::Record(&[&[text("apiVersion"), text("kind")], $($group),+]))
+    };
+}
+
+pub static KINDS: &[Kind] = &[
+    Kind { api_version: CORTEN_API_VERSION, root: document!("KubernetesConfig", &[flag("enabled")]) },
+    talos(document!("HostnameConfig", &[choice("auto", &["stable", "off"]), text("hostname")])),
+    talos(document!("LinkConfig", LINK)),
+    talos(document!("DHCPv4Config", DHCP)),
+    talos(document!("ResolverConfig", RESOLVER)),
+    talos(document!("StaticHostConfig", &[text("name"), texts("hostnames")])),
+    talos(document!("DHCPv6Config", DHCP).later()),
+    talos(document!("TimeSyncConfig", TIME_SYNC).later_so(NO_TIME_SYNC)),
+    talos(
+        document!("LinkAliasConfig", &[text("name"), record!("selector", text("match"))])
+            .later_so("no link gets the name"),
+    ),
+    talos(document!("DummyLinkConfig", LINK, &[text("hardwareAddr")]).later_so(NO_LINK)),
+    talos(document!("BondConfig", LINK, BOND_SHARED, BOND).later_so(NO_LINK)),
+    talos(document!("BridgeConfig", LINK, BRIDGE).later_so(NO_LINK)),
+    talos(document!("VLANConfig", LINK, VLAN).later_so(NO_LINK)),
+    talos(document!("WireguardConfig", LINK, WIREGUARD).later_so(NO_LINK)),
+    talos(document!("EthernetConfig", ETHERNET).later()),
+    talos(document!("Layer2VIPConfig", &[text("name"), text("link")]).later_so(NO_VIP)),
+    talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken")]).later_so(NO_VIP)),
+    talos(document!("NetworkDefaultActionConfig", &[DEFAULT_ACTION]).later_so(NO_FIREWALL)),
+    talos(document!("NetworkRuleConfig", NETWORK_RULE).later_so(NO_FIREWALL)),
+    talos(document!("KubeSpanEndpointsConfig", &[texts("extraAnnouncedEndpoints")]).later()),
+    talos(document!("VolumeConfig", VOLUME).later_so("the volume keeps its default size and is not encrypted")),
+    talos(document!("UserVolumeConfig", VOLUME, USER_VOLUME).later_so(NO_VOLUME)),
+    talos(document!("RawVolumeConfig", VOLUME).later_so(NO_VOLUME)),
+    talos(document!("SwapVolumeConfig", VOLUME).later_so(NO_VOLUME)),
+    talos(document!("ExistingVolumeConfig", EXISTING_VOLUME).later_so(NO_VOLUME)),
+    talos(document!("ZswapConfig", &[key("maxPoolPercent", Shape::Integer(100)), flag("shrinkerEnabled")]).later()),
+    talos(document!("RegistryMirrorConfig", REGISTRY_MIRROR).later_so(NO_REGISTRY_SETTINGS)),
+    talos(document!("RegistryAuthConfig", &[text("name")], REGISTRY_AUTH).later_so(NO_REGISTRY_SETTINGS)),
+    talos(document!("RegistryTLSConfig", &[text("name")], REGISTRY_TLS).later_so(NO_REGISTRY_SETTINGS)),
+    talos(document!("EventSinkConfig", &[text("endpoint")]).later()),
+    talos(document!("KmsgLogConfig", &[text("name"), text("url")]).later()),
+    talos(document!("WatchdogTimerConfig", &[text("device"), text("timeout")]).later()),
+    talos(document!("TrustedRootsConfig", &[text("name"), text("certificates")]).later()),
+    talos(document!("PCIDriverRebindConfig", &[text("name"), text("targetDriver")]).later()),
+    talos(document!("OOMConfig", OOM).never("only the kernel ends processes for lack of memory")),
+    talos(document!("ExtensionServiceConfig", EXTENSION_SERVICE).never(NO_EXTENSIONS)),
+    talos(document!("SideroLinkConfig", &[text("apiUrl"), text("uniqueToken")]).never("Corten has no SideroLink")),
+];
+
+const RESOLVER: &[Field] =
+    &[records!("nameservers", text("address")), record!("searchDomains", texts("domains"), flag("disableDefault"))];
+
+const TIME_SYNC: &[Field] =
+    &[flag("enabled"), text("bootTimeout"), record!("ntp", texts("servers")), record!("ptp", texts("devices"))];
+
+const BOND: &[Field] = &[
+    text("hardwareAddr"),
+    texts("links"),
+    choice("bondMode", BOND_MODES),
+    texts("arpIpTargets"),
+    texts("nsIp6Targets"),
+    choice("failOverMac", &["none", "active", "follow"]),
+    choice("adLACPActive", &["on", "off"]),
+    number("resendIGMP"),
+    number("tlbLogicalLb"),
+    number("peerNotifDelay"),
+    number("missedMax"),
+];
+
+const BRIDGE: &[Field] =
+    &[text("hardwareAddr"), texts("links"), record!("stp", flag("enabled")), record!("vlan", flag("filtering"))];
+
+const VLAN: &[Field] =
+    &[key("vlanID", Shape::Integer(4094)), choice("vlanMode", &["802.1q", "802.1ad"]), text("parent")];
+
+const WIREGUARD: &[Field] = &[
+    text("privateKey"),
+    port("listenPort"),
+    number("firewallMark"),
+    key("peers", Shape::List(&Shape::Record(&[WIREGUARD_PEER, &[text("presharedKey")]]))),
+];
+
+const ETHERNET: &[Field] = &[
+    text("name"),
+    key("features", Shape::Map(&Shape::Bool)),
+    record!(
+        "rings",
+        number("rx"),
+        number("tx"),
+        number("rx-mini"),
+        number("rx-jumbo"),
+        number("rx-buf-len"),
+        number("cqe-size"),
+        flag("tx-push"),
+        flag("rx-push"),
+        number("tx-push-buf-len"),
+        flag("tcp-data-split"),
+    ),
+    record!("channels", number("rx"), number("tx"), number("other"), number("combined")),
+    texts("wakeOnLan"),
+];
+
+const DEFAULT_ACTION: Field = choice("ingress", &["accept", "block"]).quiet("accept");
+
+const NETWORK_RULE: &[Field] = &[
+    text("name"),
+    record!("portSelector", texts("ports").replaced(), choice("protocol", &["tcp", "udp", "icmp", "icmpv6"])),
+    records!("ingress", text("subnet"), text("except")).replaced(),
+];
+
+const USER_VOLUME: &[Field] = &[
+    choice("volumeType", &["directory", "disk", "partition"]),
+    record!("filesystem", choice("type", &["ext4", "xfs"]), flag("projectQuotaSupport")),
+];
+
+const EXISTING_VOLUME: &[Field] =
+    &[text("name"), record!("discovery", record!("volumeSelector", text("match"))), record!("mount", flag("readOnly"))];
+
+const REGISTRY_MIRROR: &[Field] =
+    &[text("name"), records!("endpoints", text("url"), flag("overridePath")), flag("skipFallback")];
+
+const OOM: &[Field] = &[text("triggerExpression"), text("cgroupRankingExpression"), text("sampleInterval")];
+
+const EXTENSION_SERVICE: &[Field] = &[
+    text("name"),
+    records!("configFiles", text("content"), text("mountPath")).merged_by(&["mountPath"]),
+    texts("environment"),
+];

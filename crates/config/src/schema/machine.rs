@@ -1,0 +1,131 @@
+//! The keys under `machine`.
+
+use super::network::NETWORK;
+use super::storage::{DISKS, SYSTEM_DISK_ENCRYPTION};
+use super::{Field, Shape, choice, flag, key, key_pair, number, object, port, record, records, text, text_map, texts};
+
+pub(super) const NO_TIME_SYNC: &str = "the clock is not synchronised";
+pub(super) const NO_REGISTRY_SETTINGS: &str = "images are pulled directly and anonymously";
+pub(super) const NO_EXTENSIONS: &str = "Talos system extensions do not run on Corten";
+const UEFI_ONLY: &str = "Corten boots through UEFI and systemd-boot only";
+
+pub(super) const MACHINE: Field = record!(
+    "machine",
+    choice("type", &["controlplane", "worker", "init", "join"]),
+    text("token"),
+    key_pair("ca"),
+    records!("acceptedCAs", text("crt")),
+    texts("certSANs"),
+    record!("controlPlane", record!("controllerManager", flag("disabled")), record!("scheduler", flag("disabled")))
+        .on_control_planes(),
+    KUBELET,
+    key("pods", Shape::List(&Shape::Object)).later(),
+    NETWORK,
+    DISKS,
+    INSTALL,
+    records!(
+        "files",
+        text("content"),
+        number("permissions"),
+        text("path"),
+        choice("op", &["create", "append", "overwrite"])
+    )
+    .later(),
+    text_map("env").later(),
+    record!("time", flag("disabled").quiet("true"), texts("servers"), text("bootTimeout")).later_so(NO_TIME_SYNC),
+    text_map("sysctls"),
+    text_map("sysfs").later(),
+    REGISTRIES,
+    SYSTEM_DISK_ENCRYPTION,
+    FEATURES,
+    record!("udev", texts("rules")).later(),
+    record!(
+        "logging",
+        records!("destinations", text("endpoint"), choice("format", &["json_lines"]), text_map("extraTags"))
+    )
+    .later(),
+    record!("kernel", records!("modules", text("name"), texts("parameters"))).later(),
+    records!("seccompProfiles", text("name"), object("value")).later(),
+    object("baseRuntimeSpecOverrides").later(),
+    text_map("nodeLabels"),
+    text_map("nodeAnnotations"),
+    text_map("nodeTaints"),
+);
+
+const fn id_mappings(name: &'static str) -> Field {
+    records!(name, number("containerID"), number("hostID"), number("size"))
+}
+
+const KUBELET: Field = record!(
+    "kubelet",
+    text("image"),
+    texts("clusterDNS"),
+    text_map("extraArgs"),
+    records!(
+        "extraMounts",
+        text("destination"),
+        text("type"),
+        text("source"),
+        texts("options"),
+        id_mappings("uidMappings"),
+        id_mappings("gidMappings"),
+    )
+    .later(),
+    object("extraConfig"),
+    object("credentialProviderConfig").later(),
+    flag("defaultRuntimeSeccompProfileEnabled"),
+    flag("registerWithFQDN").later(),
+    record!("nodeIP", texts("validSubnets")),
+    flag("skipNodeRegistration").later(),
+    flag("disableManifestsDirectory"),
+);
+
+const INSTALL: Field = record!(
+    "install",
+    text("disk"),
+    record!(
+        "diskSelector",
+        text("size"),
+        text("name"),
+        text("model"),
+        text("serial"),
+        text("modalias"),
+        text("uuid"),
+        text("wwid"),
+        choice("type", &["ssd", "hdd", "nvme", "sd"]),
+        text("busPath"),
+    ),
+    texts("extraKernelArgs").later(),
+    text("image").never("a node installs the image that it booted"),
+    records!("extensions", text("image")).never(NO_EXTENSIONS),
+    flag("bootloader").quiet("true").never("the boot loader is always installed"),
+    flag("wipe"),
+    flag("legacyBIOSSupport").never(UEFI_ONLY),
+    flag("grubUseUKICmdline").quiet("true").never(UEFI_ONLY),
+);
+
+const MIRROR: Field = record!("", texts("endpoints"), flag("overridePath"), flag("skipFallback"));
+
+pub(super) const REGISTRY_TLS: &[Field] = &[key_pair("clientIdentity"), text("ca"), flag("insecureSkipVerify")];
+pub(super) const REGISTRY_AUTH: &[Field] = &[text("username"), text("password"), text("auth"), text("identityToken")];
+const REGISTRY: Field =
+    record!("", key("tls", Shape::Record(&[REGISTRY_TLS])), key("auth", Shape::Record(&[REGISTRY_AUTH])));
+
+const REGISTRIES: Field =
+    record!("registries", key("mirrors", Shape::Map(&MIRROR.shape)), key("config", Shape::Map(&REGISTRY.shape)))
+        .later_so(NO_REGISTRY_SETTINGS);
+
+const FEATURES: Field = record!(
+    "features",
+    flag("rbac").quiet("true").never("roles are always checked"),
+    flag("stableHostname"),
+    record!("kubernetesTalosAPIAccess", flag("enabled"), texts("allowedRoles"), texts("allowedKubernetesNamespaces"))
+        .later(),
+    flag("apidCheckExtKeyUsage").quiet("true").never("a client certificate's usage is always checked"),
+    flag("diskQuotaSupport").later(),
+    record!("kubePrism", flag("enabled"), port("port")).later_so("nothing listens on the local port"),
+    record!("hostDNS", flag("enabled"), flag("forwardKubeDNSToHost"), flag("resolveMemberNames"))
+        .later_so("queries go straight to the name servers"),
+    record!("imageCache", flag("localEnabled")).later(),
+    text("nodeAddressSortAlgorithm").later(),
+);
