@@ -165,7 +165,7 @@ mod tests {
     #[test]
     fn a_library_without_the_needed_symbol_versions_is_refused() {
         let error = verdict(&[PROGRAM, LOADERS[0], LOADERS[1], (LIBC, LOADER)]).unwrap_err();
-        assert!(error.contains("needs GLIBC_2.34, which is newer than the image's libc.so.6"), "{error}");
+        assert!(error.contains("needs GLIBC_2.14, which is newer than the image's libc.so.6"), "{error}");
     }
 
     #[test]

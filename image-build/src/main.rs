@@ -1,31 +1,14 @@
-//! Builds Corten's images from signed packages and our own programs. `docs/image.md` is the manual.
-//!
-//! It runs as any user, mounts nothing, and gives the same bytes for the same inputs.
-
-mod boot;
-mod cache;
-mod check;
-mod digest;
-mod image;
-mod kernel;
-mod output;
-mod parallel;
-mod root;
-mod sources;
-mod spec;
-mod test_tools;
-mod tools;
-mod tree;
+//! The command line.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser};
-
-use crate::cache::Cache;
-use crate::sources::{Mirrors, Sources};
-use crate::spec::Spec;
+use image_build::cache::Cache;
+use image_build::sources::{Mirrors, Sources};
+use image_build::spec::Spec;
+use image_build::{image, test_tools};
 
 /// Builds Corten's disk image and ISO
 #[derive(Parser)]

@@ -1,0 +1,18 @@
+//! Builds Corten's images from signed packages and our own programs. `docs/image.md` is the manual.
+//!
+//! It runs as any user, mounts nothing, and gives the same bytes for the same inputs.
+
+mod boot;
+pub mod cache;
+mod check;
+mod digest;
+pub mod image;
+mod kernel;
+mod output;
+mod parallel;
+mod root;
+pub mod sources;
+pub mod spec;
+pub mod test_tools;
+pub mod tools;
+pub mod tree;
