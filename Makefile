@@ -1,0 +1,85 @@
+# Names the tasks. docs/testing.md says what each one covers.
+
+CARGO ?= cargo
+DIST ?= dist
+# The name of the cluster that `make cluster` starts, and more flags for `osctl cluster create`.
+CLUSTER ?= local
+CLUSTER_FLAGS ?=
+# Runs only the system tests and benchmarks whose names contain this.
+ONLY ?=
+SEEDS ?= 0..40
+MINUTES ?= 30
+
+ifdef VERSION
+export CORTEN_VERSION := $(VERSION)
+endif
+
+PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpgv \
+	iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler qemu-system-x86
+
+# The same flags everywhere, so that each dependency is compiled once.
+FLAGS := --locked --release --workspace
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BIN := $(TARGET)/x86_64-unknown-linux-gnu/release
+TOOLS := $(TARGET)/tools
+OUT := $(abspath $(DIST))
+SYSTEM := --dist '$(OUT)' --tools '$(TOOLS)'
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(PATH):/usr/sbin:/sbin
+
+.NOTPARALLEL:
+.PHONY: dist cluster test lint test-unit test-system test-vm bench soak clean packages build tools
+
+dist: build
+	'$(BIN)/image-build' build --binaries '$(BIN)' --out '$(OUT)' $(if $(FLAVOUR),--flavour '$(FLAVOUR)')
+	install -m 755 '$(BIN)/osctl' '$(OUT)/osctl'
+
+# A cluster of that name is kept, with its data, and powered on if it is off.
+cluster: dist tools
+	install -m 755 '$(TOOLS)/kubectl' '$(OUT)/kubectl'
+	'$(OUT)/osctl' cluster create --name '$(CLUSTER)' --reuse $(CLUSTER_FLAGS)
+
+test: lint test-unit test-system
+
+lint: packages
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy $(FLAGS) --all-targets -- -D warnings
+
+test-unit: packages
+	$(CARGO) test $(FLAGS)
+
+test-system: dist tools
+	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) sandbox '$(ONLY)'
+	'$(BIN)/qemu-tests' $(SYSTEM) install '$(ONLY)'
+
+test-vm: dist tools
+	'$(BIN)/qemu-tests' $(SYSTEM) vm '$(ONLY)'
+
+bench: dist tools
+	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) bench-sandbox '$(ONLY)'
+	'$(BIN)/qemu-tests' $(SYSTEM) bench '$(ONLY)'
+
+soak: dist tools
+	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) soak --seeds '$(SEEDS)' --minutes '$(MINUTES)'
+
+clean:
+	$(CARGO) clean
+	rm -rf dist
+
+build: packages
+	$(CARGO) build $(FLAGS)
+
+tools: build
+	'$(BIN)/image-build' test-tools --out '$(TOOLS)'
+
+INSTALLED = $(shell dpkg-query --show --showformat '$${db:Status-Status}:$${Package} ' $(PACKAGES) 2>/dev/null)
+MISSING = $(filter-out $(INSTALLED:installed:%=%),$(PACKAGES))
+APT_INSTALL = $(SUDO) apt-get update && \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $(MISSING)
+
+packages:
+ifeq ($(shell command -v apt-get),)
+	@echo "This is not Debian or Ubuntu. Make sure that you have their: $(PACKAGES)"
+else
+	$(if $(MISSING),$(APT_INSTALL),@true)
+endif

@@ -1,0 +1,142 @@
+//! System tests and benchmarks. They drive `osctl`, `talosctl` and `kubectl` as a user does.
+//!
+//! This is a program, and not `cargo test`, so that sudo can run it without a Rust toolchain.
+//! No node has a route out: QEMU clusters are `--isolated`, and sandbox suites run in a network
+//! namespace that has only a loopback link.
+
+mod bench;
+mod harness;
+mod scenarios;
+mod soak;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser, Subcommand};
+
+use harness::Env;
+use harness::Provisioner::{Qemu, Sandbox};
+use scenarios::{by_hand, disks, life, network, provisioner};
+
+type Test = (&'static str, fn(&Env) -> Result<()>);
+
+const SANDBOX: &[Test] = &[
+    ("bad_requests_create_nothing", provisioner::bad_requests_create_nothing),
+    ("a_killed_create_is_destroyed", provisioner::a_killed_create_is_destroyed),
+    ("destroy_stops_at_a_mount_point", provisioner::destroy_stops_at_a_mount_point),
+    ("clusters_coexist_and_only_one_routes_out", network::clusters_coexist_and_only_one_routes_out),
+    ("nodes_are_isolated_and_healed", network::nodes_are_isolated_and_healed),
+    ("configured_with_osctl", |env| by_hand::with_osctl(env, Sandbox)),
+    ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Sandbox)),
+    ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
+];
+
+const INSTALL: &[Test] = &[("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu))];
+
+const VM: &[Test] = &[
+    ("a_corrupted_root_block_is_never_served", disks::a_corrupted_root_block_is_never_served),
+    ("install_refuses_to_guess_or_destroy", disks::install_refuses_to_guess_or_destroy),
+    ("a_static_address_outlives_a_reboot", network::a_static_address_outlives_a_reboot),
+    ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Qemu)),
+];
+
+const BENCH_SANDBOX: &[Test] = &[("node", |env| bench::node::run(env, Sandbox))];
+
+const BENCH: &[Test] = &[
+    ("offline_commands", bench::clients::offline),
+    ("image_rebuild", bench::image::rebuild),
+    ("node", |env| bench::node::run(env, Qemu)),
+];
+
+/// Corten's system tests and benchmarks
+#[derive(Parser)]
+struct Cli {
+    /// The folder with osctl and the images
+    #[arg(long, value_name = "DIR")]
+    dist: PathBuf,
+    /// The folder that `image-build test-tools` wrote
+    #[arg(long, value_name = "DIR")]
+    tools: PathBuf,
+    /// Where clusters are kept while they run
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
+    scratch: PathBuf,
+    #[command(subcommand)]
+    suite: Suite,
+}
+
+#[derive(Subcommand)]
+enum Suite {
+    /// Every sandbox test. Needs root
+    Sandbox(Filter),
+    /// One QEMU run, from the ISO to a pod
+    Install(Filter),
+    /// The other QEMU tests
+    Vm(Filter),
+    /// The sandbox's benchmarks. Needs root
+    BenchSandbox(Filter),
+    /// The other benchmarks
+    Bench(Filter),
+    /// Seeded kills of a sandbox node and its processes. Needs root
+    Soak {
+        #[arg(long, value_name = "FROM..TO", value_parser = soak::parse_seeds)]
+        seeds: Range<u64>,
+        /// Start no seed after this long
+        #[arg(long)]
+        minutes: u32,
+    },
+}
+
+#[derive(Args)]
+struct Filter {
+    /// Run only those whose name contains this
+    #[arg(default_value = "")]
+    only: String,
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(cli: Cli) -> Result<()> {
+    if matches!(cli.suite, Suite::Sandbox(_) | Suite::BenchSandbox(_) | Suite::Soak { .. }) {
+        harness::host::enter_own_namespaces()?;
+    }
+    let env = Env::new(&cli.dist, &cli.tools, &cli.scratch)?;
+    match cli.suite {
+        Suite::Sandbox(filter) => run_each(&env, SANDBOX, &filter),
+        Suite::Install(filter) => run_each(&env, INSTALL, &filter),
+        Suite::Vm(filter) => run_each(&env, VM, &filter),
+        Suite::BenchSandbox(filter) => run_each(&env, BENCH_SANDBOX, &filter),
+        Suite::Bench(filter) => run_each(&env, BENCH, &filter),
+        Suite::Soak { seeds, minutes } => soak::run(&env, seeds, Duration::from_mins(minutes.into())),
+    }
+}
+
+fn run_each(env: &Env, tests: &[Test], filter: &Filter) -> Result<()> {
+    let chosen: Vec<_> = tests.iter().filter(|(name, _)| name.contains(&filter.only)).collect();
+    let mut failed = Vec::new();
+    for (name, test) in &chosen {
+        println!("{name}");
+        let started = Instant::now();
+        match test(env) {
+            Ok(()) => println!("{name}: ok, {:.1} s", started.elapsed().as_secs_f64()),
+            Err(error) => {
+                println!("{name}: FAILED: {error:#}");
+                failed.push(*name);
+            }
+        }
+        env.clean_up()?;
+    }
+    ensure!(failed.is_empty(), "{} of {} failed: {}", failed.len(), chosen.len(), failed.join(", "));
+    println!("{} passed, {} filtered out", chosen.len(), tests.len() - chosen.len());
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! The tests. Those that take a provisioner have one body for both.
+
+pub mod by_hand;
+pub mod disks;
+pub mod life;
+pub mod network;
+mod node_checks;
+pub mod provisioner;
