@@ -1,0 +1,82 @@
+//! The commands that call nodes, and those that edit the osconfig.
+
+pub mod apply_config;
+pub mod bootstrap;
+pub mod config;
+mod get;
+pub mod health;
+mod image;
+pub mod kubeconfig;
+mod logs;
+mod power;
+mod service;
+mod version;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::connection::Options;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Give nodes a machine config
+    #[command(after_help = "Example:\n  osctl apply-config --insecure -n 10.0.0.2 -f controlplane.yaml")]
+    ApplyConfig(apply_config::Args),
+    /// Start a new cluster on one control plane. Run it once for each cluster
+    #[command(after_help = "Example:\n  osctl bootstrap -n 10.0.0.2")]
+    Bootstrap,
+    /// Wait until the cluster is healthy
+    #[command(after_help = "Example:\n  osctl health -n 10.0.0.2 --wait-timeout 5m")]
+    Health(health::Args),
+    /// Fetch an admin's kubeconfig from a control plane
+    #[command(after_help = "Examples:\n  osctl kubeconfig -n 10.0.0.2\n  osctl kubeconfig -n 10.0.0.2 ./kubeconfig")]
+    Kubeconfig(kubeconfig::Args),
+    /// Show the versions of osctl and of nodes
+    #[command(after_help = "Example:\n  osctl version -n 10.0.0.2")]
+    Version(version::Args),
+    /// Show resources. `osctl get rd` lists their types
+    #[command(after_help = "Examples:\n  osctl get conditions --watch\n  osctl get disks --insecure -n 10.0.0.2")]
+    Get(get::Args),
+    /// List, inspect, start and stop services
+    #[command(alias = "services", after_help = "Examples:\n  osctl service\n  osctl service kubelet restart")]
+    Service(service::Args),
+    /// Show a service's log
+    #[command(after_help = "Example:\n  osctl logs etcd --tail 20 -f")]
+    Logs(logs::LogsArgs),
+    /// Show the kernel's log
+    #[command(after_help = "Example:\n  osctl dmesg -f")]
+    Dmesg(logs::DmesgArgs),
+    /// Manage the container images on nodes
+    #[command(subcommand, alias = "images", after_help = "Example:\n  osctl image list")]
+    Image(image::Command),
+    /// Reboot nodes, all at once
+    #[command(after_help = "Example:\n  osctl reboot -n 10.0.0.2")]
+    Reboot(power::RebootArgs),
+    /// Power nodes off
+    #[command(after_help = "Example:\n  osctl shutdown -n 10.0.0.2 --wait=false")]
+    Shutdown(power::ShutdownArgs),
+}
+
+pub async fn run(options: &Options, command: Command) -> Result<()> {
+    match command {
+        Command::ApplyConfig(args) => apply_config::run(options, args).await,
+        Command::Bootstrap => bootstrap::run(options).await,
+        Command::Health(args) => health::run(options, args).await,
+        Command::Kubeconfig(args) => kubeconfig::run(options, args).await,
+        Command::Version(args) => version::run(options, args).await,
+        Command::Get(args) => get::run(options, args).await,
+        Command::Service(args) => service::run(options, args).await,
+        Command::Logs(args) => logs::logs(options, args).await,
+        Command::Dmesg(args) => logs::dmesg(options, args).await,
+        Command::Image(command) => image::run(options, command).await,
+        Command::Reboot(args) => power::reboot(options, args).await,
+        Command::Shutdown(args) => power::shutdown(options, args).await,
+    }
+}
+
+/// For flags such as `--timeout 1m30s`.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| Duration::try_from(duration).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a duration above zero, such as 90s, 10m or 1h30m")
+}

@@ -1,0 +1,85 @@
+//! Telling the user what long work waits for: a spinner on a terminal, plain lines anywhere else.
+
+use std::io::{IsTerminal, Write};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::error;
+use crate::output::escape_line;
+
+const SPINNER_TEMPLATE: &str = "{spinner} {elapsed:>3} {wide_msg}";
+const SPINNER_STEP: Duration = Duration::from_millis(100);
+
+static SPINNERS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Writes to standard error, above any spinner.
+pub fn note(text: &str) {
+    // With standard error gone there is nobody to tell.
+    let _ = SPINNERS.suspend(|| writeln!(std::io::stderr(), "{}", crate::output::escape(text.trim_end())));
+}
+
+pub struct Progress {
+    label: String,
+    spinner: Option<ProgressBar>,
+    current: Mutex<String>,
+}
+
+impl Progress {
+    /// Every line starts with `label`: the name of a node or of a cluster.
+    pub fn new(label: &str) -> Progress {
+        let style = ProgressStyle::with_template(SPINNER_TEMPLATE).ok().filter(|_| std::io::stderr().is_terminal());
+        let spinner = style.map(|style| SPINNERS.add(ProgressBar::new_spinner().with_style(style)));
+        Progress { label: label.to_owned(), spinner, current: Mutex::default() }
+    }
+
+    /// Names what the work waits for now. Saying the same again prints nothing.
+    pub fn waiting(&self, what: &str) {
+        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        if *current == what {
+            return;
+        }
+        what.clone_into(&mut current);
+        match &self.spinner {
+            Some(spinner) => {
+                spinner.set_message(escape_line(&format!("{}: {what}", self.label)).into_owned());
+                spinner.enable_steady_tick(SPINNER_STEP);
+            }
+            None => self.note(what),
+        }
+    }
+
+    pub fn waiting_for_api(&self, failure: &anyhow::Error) {
+        let reason = match failure.downcast_ref() {
+            // Its usual advice does not fit a wait.
+            Some(crate::connection::DialError::Maintenance) => "the node is in maintenance mode".to_owned(),
+            _ => error::describe(failure),
+        };
+        self.waiting(&format!("waiting for the node's API: {reason}"));
+    }
+
+    /// Prints a line that stays.
+    pub fn note(&self, text: &str) {
+        note(&format!("{}: {text}", self.label));
+    }
+
+    /// Gives `work` this long, then fails naming what it last waited for.
+    pub async fn within<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if let Ok(outcome) = tokio::time::timeout(limit, work).await {
+            return outcome;
+        }
+        let current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = if current.is_empty() { "waiting for the node's API" } else { &current };
+        bail!("timed out after {:#}: {last}", jiff::SignedDuration::try_from(limit)?)
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some(spinner) = &self.spinner {
+            spinner.finish_and_clear();
+        }
+    }
+}
