@@ -29,7 +29,7 @@ pub(super) const API_SERVER: Managed = &[
     SERVING,
     &["etcd-servers", "etcd-cafile", "etcd-certfile", "etcd-keyfile", "encryption-provider-config"],
     &["kubelet-client-certificate", "kubelet-client-key", "proxy-client-cert-file", "proxy-client-key-file"],
-    &["service-account-key-file", "service-account-signing-key-file"],
+    &["kubelet-certificate-authority", "service-account-key-file", "service-account-signing-key-file"],
 ];
 pub(super) const ETCD: Managed = &[
     &["name", "data-dir", "wal-dir", "config-file"],

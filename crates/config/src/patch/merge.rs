@@ -11,6 +11,7 @@ pub(super) fn merge(target: &mut Node, patch: &Node, field: &Field) -> Result<()
         return Ok(());
     }
     match (&mut target.value, &patch.value) {
+        (Value::Map(_), Value::Map(new)) if new.is_empty() => {}
         _ if field.merge == Merge::Replace => *target = patch.clone(),
         (Value::Map(entries), Value::Map(new)) => {
             let known: HashMap<_, _> =

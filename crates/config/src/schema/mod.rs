@@ -161,5 +161,5 @@ impl Field {
 }
 
 pub(crate) const fn key_pair(name: &'static str) -> Field {
-    record!(name, text("crt"), text("key"))
+    record!(name, text("crt"), text("key")).replaced()
 }

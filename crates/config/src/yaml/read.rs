@@ -37,8 +37,10 @@ pub(crate) fn read(bytes: &[u8], report: &Report) -> Result<Vec<Document>, Error
     options.set_emit_comments(false);
     // Talos takes a closing bracket at the indentation of its key.
     options.strict_indentation = false;
-    let parser = Parser::new_from_str_with_options(text(bytes)?, options);
-    let mut reader = Reader { parser, report, anchors: HashMap::new(), path: Vec::new(), values: 0, text_bytes: 0 };
+    let text = text(bytes)?;
+    let parser = Parser::new_from_str_with_options(text, options);
+    let mut reader =
+        Reader { text, parser, report, anchors: HashMap::new(), path: Vec::new(), values: 0, text_bytes: 0 };
     let mut documents = Vec::new();
     loop {
         match reader.next()? {
@@ -56,6 +58,7 @@ pub(crate) fn read(bytes: &[u8], report: &Report) -> Result<Vec<Document>, Error
 }
 
 struct Reader<'a> {
+    text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     report: &'a Report,
     anchors: HashMap<usize, Node>,
@@ -69,7 +72,7 @@ impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Marker), Errors> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, span.start)),
-            Some(Err(error)) => Err(Errors::one(position(error.marker()), format!("invalid YAML: {}", error.info()))),
+            Some(Err(error)) => Err(syntax_error(self.text, position(error.marker()), &error.info())),
             None => Err(Errors::one(Position::default(), "invalid YAML: the file ends early")),
         }
     }
@@ -181,6 +184,13 @@ impl<'a> Reader<'a> {
     fn fault(&self, at: Position, message: &str) -> Errors {
         Errors(vec![self.diagnostic("", at, message)])
     }
+}
+
+/// A no-break space, as copied from a web page, looks right and makes the parser fail some lines later.
+fn syntax_error(text: &str, at: Position, cause: &str) -> Errors {
+    let suspect = text.lines().take(at.line).position(|line| line.contains(":\u{a0}") || line.starts_with('\u{a0}'));
+    let hint = suspect.map(|index| format!("; line {} has a no-break space where a space belongs", index + 1));
+    Errors::one(at, format!("invalid YAML: {cause}{}", hint.unwrap_or_default()))
 }
 
 fn position(marker: &Marker) -> Position {

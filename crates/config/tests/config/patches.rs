@@ -6,7 +6,7 @@ use crate::{control_plane, parse, patched, with};
 
 #[test]
 fn an_empty_patch_and_empty_values_change_nothing() {
-    for nothing in ["", "# later\n---\n", "machine: {token: '', install: {disk: null}}", "[]"] {
+    for nothing in ["", "# later\n---\n", "machine: {token: '', ca: {}, install: {disk: null}}", "[]"] {
         assert_eq!(patched(nothing).unwrap(), control_plane());
     }
 }

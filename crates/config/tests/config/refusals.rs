@@ -128,6 +128,7 @@ fn input_past_a_limit_is_refused() {
 #[test]
 fn text_that_is_not_a_config_is_named_for_what_it_is() {
     assert_eq!(refusal("# nothing\n---\n"), "the config is empty");
+    assert!(refusal("version:\u{a0}v1alpha1\nmachine: {}").contains("line 1 has a no-break space"));
     assert!(refusal("a: [!10.0.0.0/8 ]").contains("quote a value that starts with `!`"));
     assert!(refusal("{apiVersion: v1alpha1, kind: HostnameConfig}").contains("is this a patch?"));
     assert!(refusal("{\"\\e[2J\": 1}").contains("\\u{1b}[2J: unknown key"));
