@@ -1,3 +1,6 @@
+use std::fs::File;
+use std::io::{Write, stderr};
+
 use corten_config::{Dhcp, Interface, Network};
 
 use super::lab::{SWITCH, isolated, kernel, plug, run};
@@ -126,6 +129,10 @@ fn a_restart_changes_nothing_even_with_the_server_gone() {
 
 #[test]
 fn qemus_restricted_user_network_gives_an_address_and_no_way_out() {
+    if let Err(error) = File::options().read(true).write(true).open("/dev/net/tun") {
+        // Unlike `eprintln!`, this is not captured.
+        return writeln!(stderr(), "skipping the test of QEMU's DHCP server: /dev/net/tun: {error}").unwrap();
+    }
     isolated(|mut lab| {
         let _qemu = lab.background(
             "port0",
