@@ -1,8 +1,7 @@
 //! From the initrd to the verified root.
 
-use std::fs::{self, File};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use corten_disk::Root;
@@ -10,15 +9,15 @@ use corten_node::{cmdline, paths};
 use corten_sys::device_mapper;
 use rustix::mount::{MountFlags, mount, mount_move};
 
+use crate::modules::{self, Modules};
 use crate::watchdog::Watchdog;
 use crate::{console, mounts, root_search};
 
-const MODULES: &str = "/modules";
 const NEW_ROOT: &str = "/sysroot";
 
 pub fn enter_root(watchdog: &mut Watchdog) -> Result<()> {
     mounts::mount_base()?;
-    load_modules().context("loading kernel modules")?;
+    let mut modules = Modules::load_essential().context("loading kernel modules")?;
     watchdog.feed();
     mounts::mount_efi_variables();
 
@@ -27,23 +26,11 @@ pub fn enter_root(watchdog: &mut Watchdog) -> Result<()> {
     let root = cmdline::values(&arguments, Root::ARGUMENT).next();
     let root: Root = root.with_context(|| format!("the kernel argument {} is missing", Root::ARGUMENT))?.parse()?;
     fs::create_dir_all(paths::RUN)?;
-    let (source, device) = root_search::find(&root)?;
+    let (source, device) = root_search::find(&root, &mut modules)?;
     fs::write(paths::ROOT_SOURCE, source.to_string())?;
     mount_verified(&root, &device).with_context(|| format!("the root in {source} is damaged or unreadable"))?;
     console::info(format_args!("the root is {source}"));
     switch_root().context("switching to the root")
-}
-
-/// A driver that does not load is reported only: the root may not need it.
-fn load_modules() -> io::Result<()> {
-    let mut modules = fs::read_dir(MODULES)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>()?;
-    modules.sort();
-    for module in modules {
-        if let Err(error) = rustix::system::finit_module(File::open(&module)?, c"", 0) {
-            console::info(format_args!("{} did not load: {error}", module.display()));
-        }
-    }
-    Ok(())
 }
 
 /// From here on, reading a block that does not match the root hash fails with an I/O error.
@@ -57,7 +44,7 @@ fn mount_verified(root: &Root, device: &Path) -> Result<()> {
 
 fn switch_root() -> Result<()> {
     // The initrd cannot be unmounted, so only deleting its files frees their memory.
-    fs::remove_dir_all(MODULES)?;
+    fs::remove_dir_all(modules::FOLDER)?;
     fs::remove_file("/init")?;
     for base in &mounts::BASE {
         mount_move(base.target, format!("{NEW_ROOT}{}", base.target)).context(base.target)?;

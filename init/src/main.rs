@@ -8,6 +8,7 @@ mod console;
 mod event_loop;
 mod initrd;
 mod machined;
+mod modules;
 mod mounts;
 mod power_button;
 mod reaper;

@@ -13,6 +13,7 @@ use corten_sys::loop_device;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::console;
+use crate::modules::Modules;
 
 /// Set by the boot loader, unless it ran from a CD.
 const BOOT_PARTITION: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
@@ -30,10 +31,16 @@ struct Offer {
     iso: bool,
 }
 
+impl Offer {
+    fn is_best(&self) -> bool {
+        self.booted_from && self.slot.is_some()
+    }
+}
+
 /// Where the root is, and the block device that starts with its slot image.
-pub fn find(root: &Root) -> Result<(RootSource, PathBuf)> {
+pub fn find(root: &Root, modules: &mut Modules) -> Result<(RootSource, PathBuf)> {
     let boot_partition = boot_partition();
-    let start = Instant::now();
+    let mut start = Instant::now();
     let mut seen: Vec<BlockDisk> = Vec::new();
     let mut offers = Vec::new();
     while start.elapsed() < GIVE_UP {
@@ -45,6 +52,10 @@ pub fn find(root: &Root) -> Result<(RootSource, PathBuf)> {
                 offers.push(inspect(&mut device, disk.sector_size, root, boot_partition.as_deref()));
                 seen.push(disk);
             }
+        }
+        if !offers.iter().any(Offer::is_best) && modules.load_next() {
+            start = Instant::now();
+            continue;
         }
         let Some(chosen) = choose(&offers, boot_partition.is_some(), start.elapsed()) else {
             thread::sleep(POLL);
@@ -81,7 +92,7 @@ fn inspect(device: &mut File, sector_size: u64, root: &Root, boot_partition: Opt
 /// The disk that we booted from, else any disk with the root in a slot, else an ISO.
 fn choose(offers: &[Offer], boot_disk_is_named: bool, waited: Duration) -> Option<usize> {
     let first = |wanted: fn(&Offer) -> bool| offers.iter().position(wanted);
-    if let Some(best) = first(|offer| offer.booted_from && offer.slot.is_some()) {
+    if let Some(best) = first(Offer::is_best) {
         return Some(best);
     }
     if boot_disk_is_named && first(|offer| offer.booted_from).is_none() && waited < WAIT_FOR_BOOT_DISK {

@@ -17,6 +17,7 @@
 //! `/modules/NNN-name.ko`, where name order is dependency order. init makes every other folder.
 //! It needs, built in or as modules: the disk and CD drivers, `dm-verity`, `erofs`, `isofs`, `loop`,
 //! `efivarfs`, `evdev` and `button` for the power button, and the watchdog drivers.
+//! List the likeliest disk drivers first: init stops loading those when its boot disk appears.
 //!
 //! The root must hold `/usr/bin/init` and these empty folders to mount on: `/dev`, `/proc`, `/sys`,
 //! `/run`, `/tmp`, `/var`, `/system/state`, `/opt`, `/etc/cni`, `/etc/kubernetes` and

@@ -1,0 +1,24 @@
+//! Disks: listing them, installing to one, and the STATE and EPHEMERAL volumes.
+//!
+//! `docs/disks.md` has the rules. A sandbox has no disks: its provisioner mounts both volumes.
+
+mod boot_entry;
+mod disks;
+mod ext4;
+mod host_folders;
+mod install;
+mod provision;
+mod select;
+mod system_disk;
+mod volumes;
+
+pub use disks::{Disk, DiskType};
+pub use provision::{Plan, Provisioned, plan, provision};
+pub use volumes::{VolumeStatus, mount_state};
+
+use crate::runtime::Runtime;
+
+pub fn spawn(runtime: &Runtime) {
+    runtime.spawn(disks::DiskController::default());
+    runtime.spawn(volumes::VolumeController);
+}

@@ -1,0 +1,69 @@
+//! The disk that holds this node's system, and making a volume on it.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use corten_disk::block::{BlockDisk, SYS_BLOCK};
+use corten_disk::{Ids, Partition, Role, RootSource, Table};
+use corten_node::paths;
+
+use super::ext4;
+
+/// On a node that runs from the ISO, names the disk that it has installed to.
+const INSTALLED: &str = "/run/corten/installed-disk";
+
+pub fn root_source() -> Result<RootSource> {
+    let text = fs::read_to_string(paths::ROOT_SOURCE).context(paths::ROOT_SOURCE)?;
+    RootSource::parse(&text).with_context(|| format!("{} holds {text:?}", paths::ROOT_SOURCE))
+}
+
+/// `None` while the node runs from the ISO and has not installed.
+pub fn find() -> Result<Option<BlockDisk>> {
+    let name = match root_source()? {
+        RootSource::Slot { disk, .. } => disk,
+        RootSource::Iso { .. } => match fs::read_to_string(INSTALLED) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            name => name.context(INSTALLED)?,
+        },
+    };
+    BlockDisk::named(Path::new(SYS_BLOCK), &name).with_context(|| format!("the system disk {name} is gone")).map(Some)
+}
+
+pub fn record_install(disk: &BlockDisk) -> Result<()> {
+    Ok(corten_node::fs::replace(Path::new(INSTALLED), disk.name.as_bytes(), 0o600, None)?)
+}
+
+pub fn read_table(disk: &BlockDisk) -> Result<Table> {
+    disk.read_table().with_context(|| format!("reading {}", disk.path().display()))
+}
+
+/// While the lock is held, udevd does not probe the disk or make the kernel reread its table.
+pub fn lock(disk: &BlockDisk) -> Result<File> {
+    let locked = File::open(disk.path()).and_then(|device| device.lock().map(|()| device));
+    locked.with_context(|| format!("locking {}", disk.path().display()))
+}
+
+/// Finds the volume or makes it. It is formatted before the table names it, so a partition in the
+/// table has had a filesystem, and nothing ever needs to guess whether to format one.
+pub fn ensure_volume(disk: &BlockDisk, role: Role) -> Result<Partition> {
+    let mut table = read_table(disk)?;
+    let existing = table.get(role).ok();
+    let partition = match &existing {
+        Some(partition) => partition.clone(),
+        None => table.add(role)?,
+    };
+    disk.publish(&table).context("telling the kernel of the partitions")?;
+    if existing.is_none() {
+        tracing::info!("creating {role} on {}", disk.partition_path(&partition).display());
+        ext4::format(&disk.partition_path(&partition), role.label())?;
+        if table.ids() == Ids::IMAGE {
+            table.set_ids(Ids::random());
+        }
+        table
+            .write(&mut File::options().read(true).write(true).open(disk.path())?)
+            .context("writing the partition table")?;
+    }
+    Ok(table.get(role)?)
+}
