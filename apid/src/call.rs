@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use corten_api::{Caller, Method, Replies, Role};
+use corten_api::{Caller, Method, Replies};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use http::{Request, Response};
 use http_body_util::{BodyExt, StreamBody};
@@ -29,9 +29,6 @@ async fn replies(request: Request<Incoming>, peer: Arc<Peer>, machined: Arc<Mach
     let caller = peer.caller()?;
     let method = Method::authorize(head.uri.path(), &caller.access)?;
     let route = take_route(&mut head.headers, method.replies, &peer.trust.current().local_names)?;
-    if !method.roles.contains(&Role::Reader) {
-        tracing::info!("{caller} calls {}", method.path);
-    }
     for header in DROPPED_HEADERS {
         head.headers.remove(header);
     }

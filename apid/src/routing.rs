@@ -64,7 +64,8 @@ fn is_local(name: &str, local_names: &[String]) -> bool {
     match address(name) {
         Some(target) => target.is_loopback() || local_names.iter().any(|local| address(local) == Some(target)),
         None => {
-            let mut names = local_names.iter().map(String::as_str).chain(["localhost"]);
+            // `talosctl get --insecure` sends an empty name.
+            let mut names = local_names.iter().map(String::as_str).chain(["localhost", ""]);
             names.any(|local| local.eq_ignore_ascii_case(name.trim_end_matches('.')))
         }
     }
@@ -85,10 +86,12 @@ mod tests {
 
     #[test]
     fn this_node_is_known_by_any_spelling() {
-        for name in ["10.0.0.2", "::ffff:10.0.0.2", "FD00:0::2", "[fd00::2]", "node-A", "node-a.", "127.0.0.9", "::1"] {
+        for name in
+            ["10.0.0.2", "::ffff:10.0.0.2", "FD00:0::2", "[fd00::2]", "node-A", "node-a.", "127.0.0.9", "::1", ""]
+        {
             assert_eq!(route(&[("node", name)], Replies::Bare), Ok(Route::Plain(ThisNode)), "{name}");
         }
-        for name in ["10.0.0.20", "node-a.example", "10.0.0.2:50000", ""] {
+        for name in ["10.0.0.20", "node-a.example", "10.0.0.2:50000"] {
             assert_eq!(route(&[("node", name)], Replies::Bare), Ok(Route::Plain(Other(name.into()))));
         }
     }

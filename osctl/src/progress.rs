@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+use crate::connection::DialError;
 use crate::error;
 use crate::output::escape_line;
 
@@ -53,8 +54,9 @@ impl Progress {
 
     pub fn waiting_for_api(&self, failure: &anyhow::Error) {
         let reason = match failure.downcast_ref() {
-            // Its usual advice does not fit a wait.
-            Some(crate::connection::DialError::Maintenance) => "the node is in maintenance mode".to_owned(),
+            // Their usual advice does not fit a wait.
+            Some(DialError::Maintenance) => "the node is in maintenance mode".to_owned(),
+            Some(DialError::Unreachable(endpoint, _)) => format!("{endpoint} does not answer yet"),
             _ => error::describe(failure),
         };
         self.waiting(&format!("waiting for the node's API: {reason}"));

@@ -44,7 +44,7 @@ enum Mode {
     Reboot,
     /// At the next boot
     Staged,
-    /// Now, until --timeout has passed
+    /// Now, until --timeout has passed. Nodes of this release refuse it
     Try,
 }
 

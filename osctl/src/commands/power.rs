@@ -39,7 +39,7 @@ enum RebootMode {
 
 #[derive(clap::Args)]
 pub struct ShutdownArgs {
-    /// Do not drain the node first
+    /// Has no effect: the node is not drained either way
     #[arg(long)]
     force: bool,
     #[command(flatten)]

@@ -24,7 +24,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    #[error("cannot reach {0}: {1}")]
+    #[error("cannot reach {0}: {1}: check the address, and that the node has finished booting")]
     Unreachable(Endpoint, io::Error),
     #[error("the node is in maintenance mode and has no config yet: use --insecure")]
     Maintenance,
