@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use corten_config::Config;
+use corten_config::{Config, Split};
 use serde::{Serialize, Serializer};
 
 use crate::runtime::{Definition, Resource, Store};
@@ -13,8 +13,8 @@ use crate::runtime::{Definition, Resource, Store};
 #[derive(PartialEq)]
 pub struct MachineConfig {
     pub config: Config,
-    /// The documents that Talos clients can read, as the user wrote them.
-    pub talos_documents: String,
+    /// As the user wrote them.
+    pub documents: Split,
 }
 
 impl MachineConfig {
@@ -26,13 +26,15 @@ impl MachineConfig {
     }
 }
 
+/// Talos clients refuse kinds that they do not know, so only their documents are shown.
 impl Serialize for MachineConfig {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.talos_documents)
+        serializer.serialize_str(&self.documents.talos)
     }
 }
 
 impl Resource for MachineConfig {
-    const DEFINITION: Definition =
-        Definition::new("config", "MachineConfigs.config.talos.dev", "MachineConfig").aliases(&["mc", "mcs"]).sensitive();
+    const DEFINITION: Definition = Definition::new("config", "MachineConfigs.config.talos.dev", "MachineConfig")
+        .aliases(&["mc", "mcs"])
+        .sensitive();
 }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod async_fd;
 pub mod child;
 pub mod device_filter;
 pub mod device_mapper;

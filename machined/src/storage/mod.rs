@@ -13,7 +13,7 @@ mod system_disk;
 mod volumes;
 
 pub use disks::{Disk, DiskType};
-pub use provision::{Plan, Provisioned, plan, provision};
+pub use provision::{Plan, plan, provision};
 pub use volumes::{VolumeStatus, mount_state};
 
 use crate::runtime::Runtime;

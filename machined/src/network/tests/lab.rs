@@ -115,7 +115,7 @@ impl Lab {
 
     pub fn configure(&self, network: Network) {
         let config = corten_config::Config { network, ..base_config() };
-        self.store().put(MachineConfig::ID, MachineConfig { config, talos_documents: String::new() });
+        self.store().put(MachineConfig::ID, MachineConfig { config, documents: Default::default() });
     }
 
     pub fn within<T>(&self, work: impl FnOnce() -> T) -> T {

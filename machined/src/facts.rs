@@ -1,0 +1,91 @@
+//! What several domains need to know about the node before they can act.
+
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock};
+
+use corten_config::{Config, ControlPlane, SubnetFilter};
+use corten_node::bundle::Bundle;
+use corten_node::{cmdline, paths};
+use corten_pki::San;
+
+use crate::machine_config::MachineConfig;
+use crate::network::{HostnameStatus, NodeAddress};
+use crate::runtime::{Store, Wiring};
+use crate::storage::VolumeStatus;
+
+/// As Go and OCI name it.
+pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+
+pub fn ephemeral_is_ready(store: &Store) -> bool {
+    store.get::<VolumeStatus>(VolumeStatus::EPHEMERAL).is_some_and(|volume| volume.ready)
+}
+
+pub fn bundle() -> anyhow::Result<&'static Bundle> {
+    static BUNDLE: LazyLock<std::io::Result<Bundle>> =
+        LazyLock::new(|| Ok(serde_json::from_slice(&std::fs::read(paths::BUNDLE)?)?));
+    BUNDLE.as_ref().map_err(|error| anyhow::anyhow!("reading {}: {error}", paths::BUNDLE))
+}
+
+/// Every name and address by which this node may be called.
+pub fn own_names(store: &Store) -> Vec<San> {
+    let mut names = vec!["localhost".to_owned(), "127.0.0.1".to_owned(), "::1".to_owned()];
+    if let Some(name) = store.get::<HostnameStatus>(HostnameStatus::ID) {
+        names.push(name.hostname.clone());
+        names.extend(name.domain.iter().map(|domain| format!("{}.{domain}", name.hostname)));
+    }
+    if let Some(addresses) = store.get::<NodeAddress>(NodeAddress::ID) {
+        names.extend(addresses.all.iter().map(ToString::to_string));
+    }
+    names.extend(cmdline::values(&cmdline::read().unwrap_or_default(), cmdline::EXTERNAL_ADDRESS).map(str::to_owned));
+    names.iter().filter_map(|name| name.parse().ok()).collect()
+}
+
+/// Why there are no [`NodeFacts`].
+pub enum NoFacts {
+    /// The node has no config, or its config turns Kubernetes off.
+    Off,
+    Waiting(&'static str),
+}
+
+/// A control plane with all that Kubernetes needs of it.
+pub struct NodeFacts {
+    active: Arc<MachineConfig>,
+    pub control_plane: ControlPlane,
+    /// Its name in Kubernetes and in etcd.
+    pub name: String,
+    pub addresses: Arc<NodeAddress>,
+    pub own_names: Vec<San>,
+}
+
+/// The config, if it asks for Kubernetes.
+pub fn kubernetes_config(store: &Store) -> Option<Arc<MachineConfig>> {
+    MachineConfig::active(store).filter(|active| active.config.kubernetes_enabled)
+}
+
+impl NodeFacts {
+    pub fn wire<'a>(wiring: &'a Wiring<'a>) -> &'a Wiring<'a> {
+        wiring.input::<MachineConfig>().input::<VolumeStatus>().input::<HostnameStatus>().input::<NodeAddress>()
+    }
+
+    pub fn gather(store: &Store) -> Result<Self, NoFacts> {
+        let active = kubernetes_config(store).ok_or(NoFacts::Off)?;
+        let control_plane = active.config.control_plane.clone().ok_or(NoFacts::Off)?;
+        if !ephemeral_is_ready(store) {
+            return Err(NoFacts::Waiting("EPHEMERAL to be mounted"));
+        }
+        let addresses = store.get::<NodeAddress>(NodeAddress::ID).filter(|addresses| addresses.primary.is_some());
+        let addresses = addresses.ok_or(NoFacts::Waiting("a network address"))?;
+        let hostname = store.get::<HostnameStatus>(HostnameStatus::ID).filter(|name| name.settled);
+        let name = hostname.ok_or(NoFacts::Waiting("the node's name to settle"))?.hostname.to_ascii_lowercase();
+        Ok(Self { active, control_plane, name, addresses, own_names: own_names(store) })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.active.config
+    }
+
+    /// The addresses that the filter allows, best first.
+    pub fn addresses_in(&self, filter: &SubnetFilter) -> impl Iterator<Item = IpAddr> {
+        self.addresses.primary.iter().chain(&self.addresses.all).copied().filter(|address| filter.allows(*address))
+    }
+}

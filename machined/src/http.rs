@@ -1,0 +1,128 @@
+//! HTTP to the services of this node, on loopback.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use bytes::Bytes;
+use corten_pki::Certificate;
+use http::{Method, StatusCode, header};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+use crate::services::read_identity;
+use crate::task::OwnedTask;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Endpoint {
+    pub port: u16,
+    pub tls: Option<ClientFiles>,
+}
+
+/// Paths, which are read for each connection, so that a renewed certificate is used at once.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ClientFiles {
+    pub trusted: String,
+    pub identity: String,
+}
+
+impl ClientFiles {
+    fn connector(&self) -> anyhow::Result<tokio_rustls::TlsConnector> {
+        let mut roots = rustls::RootCertStore::empty();
+        for certificate in Certificate::all_from_pem(std::fs::read(&self.trusted)?)? {
+            roots.add(certificate.to_rustls())?;
+        }
+        let identity = read_identity(&self.identity)?;
+        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_client_auth_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
+        Ok(Arc::new(config).into())
+    }
+}
+
+impl Endpoint {
+    pub async fn connect(&self) -> anyhow::Result<Connection> {
+        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await.context("connecting")?;
+        stream.set_nodelay(true)?;
+        match &self.tls {
+            Some(files) => {
+                Connection::over(files.connector()?.connect(Ipv4Addr::LOCALHOST.into(), stream).await?).await
+            }
+            None => Connection::over(stream).await,
+        }
+    }
+}
+
+pub struct Request {
+    pub method: Method,
+    pub path: String,
+    /// With its media type.
+    pub body: Option<(&'static str, Vec<u8>)>,
+}
+
+impl Request {
+    pub fn get(path: impl Into<String>) -> Self {
+        Self { method: Method::GET, path: path.into(), body: None }
+    }
+}
+
+/// A reply that is not a success.
+#[derive(Debug, thiserror::Error)]
+#[error("{status}: {detail}")]
+pub struct Refusal {
+    pub status: StatusCode,
+    detail: String,
+}
+
+impl Refusal {
+    fn new(status: StatusCode, body: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(body);
+        // Kubernetes lists every health check, and marks those that fail.
+        let failing: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+        let message = serde_json::from_str::<serde_json::Value>(&text)
+            .ok()
+            .and_then(|json| Some(json["message"].as_str()?.to_owned()));
+        let detail =
+            message.unwrap_or_else(|| if failing.is_empty() { text.trim().to_owned() } else { failing.join(", ") });
+        Self { status, detail: detail.chars().take(300).collect() }
+    }
+}
+
+pub struct Connection {
+    sender: SendRequest<Full<Bytes>>,
+    _driver: OwnedTask,
+}
+
+impl Connection {
+    async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> anyhow::Result<Self> {
+        let (sender, connection) = handshake(TokioIo::new(stream)).await?;
+        // Its errors reach the caller through the request in flight.
+        Ok(Self { sender, _driver: OwnedTask::spawn(async move { drop(connection.await) }) })
+    }
+
+    /// The body of a successful reply, as it arrives.
+    pub async fn stream(&mut self, request: Request) -> anyhow::Result<Incoming> {
+        let mut builder = http::Request::builder().method(request.method).uri(request.path);
+        builder = builder.header(header::HOST, "localhost").header(header::USER_AGENT, "corten");
+        let mut content = Vec::new();
+        if let Some((media_type, body)) = request.body {
+            (builder, content) = (builder.header(header::CONTENT_TYPE, media_type), body);
+        }
+        self.sender.ready().await?;
+        let (head, body) = self.sender.send_request(builder.body(content.into())?).await?.into_parts();
+        if !head.status.is_success() {
+            return Err(Refusal::new(head.status, &body.collect().await?.to_bytes()).into());
+        }
+        Ok(body)
+    }
+
+    pub async fn fetch(&mut self, request: Request) -> anyhow::Result<Bytes> {
+        Ok(self.stream(request).await?.collect().await?.to_bytes())
+    }
+}

@@ -1,0 +1,136 @@
+use std::time::Duration;
+
+use anyhow::Context;
+use corten_config::{ControlPlane, SubnetFilter};
+use corten_node::accounts;
+use corten_pki::San;
+use serde_json::{Value, json};
+
+use super::components::environment;
+use super::credentials::{ca_file, client_request, endpoint_text, own_endpoint, server_file};
+use crate::containers::Component;
+use crate::etcd;
+use crate::facts::NodeFacts;
+use crate::services::{Flags, Privileges, Probe, Program, Service, ServiceFolder, private_folder};
+
+/// Who the API server is to a kubelet. A binding gives it the right to logs and `exec`.
+pub const KUBELET_CLIENT: &str = "apiserver-kubelet-client";
+const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
+const AUDIT_FOLDER: &str = "/var/log/audit/kube";
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The key names are those of Talos, whose snapshots carry them in each stored Secret.
+fn encryption(control_plane: &ControlPlane) -> Value {
+    let keys =
+        [("secretbox", "key2", &control_plane.secretbox_secret), ("aescbc", "key1", &control_plane.aescbc_secret)];
+    let ciphers = keys.into_iter().filter_map(|(provider, name, secret)| {
+        Some(json!({ provider: { "keys": [{ "name": name, "secret": secret.as_ref()?.expose() }] } }))
+    });
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{ "resources": ["secrets"], "providers": ciphers.chain([json!({ "identity": {} })]).collect::<Vec<_>>() }],
+    })
+}
+
+fn admission(control_plane: &ControlPlane) -> Value {
+    let plugins = control_plane.api_server.admission_control.iter();
+    let plugins: Vec<_> =
+        plugins.map(|plugin| json!({ "name": plugin.name, "configuration": plugin.configuration })).collect();
+    json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins })
+}
+
+fn names(node: &NodeFacts) -> Vec<San> {
+    let cluster = &node.config().cluster;
+    let service = format!("kubernetes.default.svc.{}", cluster.dns_domain);
+    let endpoint = cluster.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", &service, endpoint];
+    let addresses = cluster.api_service_addresses().into_iter().map(San::from);
+    let configured = node.control_plane.api_server.cert_sans.iter().cloned();
+    names.iter().filter_map(|name| name.parse().ok()).chain(addresses).chain(configured).collect()
+}
+
+pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
+    let (cluster, control_plane) = (&node.config().cluster, &node.control_plane);
+    let name = Component::ApiServer.name();
+    let mut folder = ServiceFolder::open(name, accounts::API_SERVER)?;
+    private_folder(AUDIT_FOLDER, accounts::API_SERVER)?;
+
+    let ca = ca_file(&mut folder, node)?;
+    let server = server_file(&folder, node, name, names(node))?;
+    let to_etcd = etcd::client_files(&mut folder, &control_plane.etcd, name)?;
+    let to_kubelet =
+        folder.identity("kubelet-client.pem", &control_plane.kubernetes_ca, &client_request(KUBELET_CLIENT))?;
+    let front_proxy =
+        folder.identity("front-proxy.pem", &control_plane.aggregator_ca, &client_request(FRONT_PROXY_CLIENT))?;
+    // The `kubernetes` Service has the family of the first service range.
+    let is_ipv4 = cluster.service_subnets.first().is_some_and(|subnet| subnet.addr().is_ipv4());
+    let fits = |address: &std::net::IpAddr| address.is_ipv4() == is_ipv4;
+    let address = node.addresses_in(&node.config().machine.kubelet.node_ip_subnets).find(fits);
+    let address = address.or_else(|| node.addresses_in(&SubnetFilter::default()).find(fits));
+
+    let mut flags = Flags::default();
+    flags
+        .set("advertise-address", address.context("the node has no address of the first service subnet's family")?)
+        .set("secure-port", cluster.local_api_server_port)
+        .set_list("service-cluster-ip-range", &cluster.service_subnets)
+        .set("tls-cert-file", &server)
+        .set("tls-private-key-file", &server)
+        .set("tls-min-version", "VersionTLS12")
+        .set("profiling", false)
+        .set("anonymous-auth", false)
+        .set("client-ca-file", &ca)
+        .set("authorization-mode", "Node,RBAC")
+        .set("allow-privileged", true)
+        .set("enable-admission-plugins", "NodeRestriction")
+        .set("admission-control-config-file", folder.file("admission.json", admission(control_plane).to_string())?)
+        .set("encryption-provider-config", folder.file("encryption.json", encryption(control_plane).to_string())?)
+        .set(
+            "audit-policy-file",
+            folder.file("audit.json", serde_json::to_vec(&control_plane.api_server.audit_policy)?)?,
+        )
+        .set("audit-log-path", format!("{AUDIT_FOLDER}/{name}.log"))
+        .set("audit-log-maxage", 30)
+        .set("audit-log-maxbackup", 10)
+        .set("audit-log-maxsize", 100)
+        .set("etcd-servers", format!("https://127.0.0.1:{}", etcd::CLIENT_PORT))
+        .set("etcd-cafile", to_etcd.trusted)
+        .set("etcd-certfile", &to_etcd.identity)
+        .set("etcd-keyfile", &to_etcd.identity)
+        .set("kubelet-certificate-authority", &ca)
+        .set("kubelet-client-certificate", &to_kubelet)
+        .set("kubelet-client-key", &to_kubelet)
+        .set("kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname")
+        .set("proxy-client-cert-file", &front_proxy)
+        .set("proxy-client-key-file", &front_proxy)
+        .set(
+            "requestheader-client-ca-file",
+            folder.trusted("aggregator-ca.crt", [control_plane.aggregator_ca.certificate()])?,
+        )
+        .set("requestheader-allowed-names", FRONT_PROXY_CLIENT)
+        .set("requestheader-extra-headers-prefix", "X-Remote-Extra-")
+        .set("requestheader-group-headers", "X-Remote-Group")
+        .set("requestheader-username-headers", "X-Remote-User")
+        .set("service-account-issuer", endpoint_text(cluster))
+        .set("api-audiences", endpoint_text(cluster))
+        .set(
+            "service-account-key-file",
+            folder.file("service-account.pub", control_plane.service_account_key.public_key_pem())?,
+        )
+        .set(
+            "service-account-signing-key-file",
+            folder.file("service-account.key", control_plane.service_account_key.pem())?,
+        )
+        // Open watches would otherwise hold a stop until it is killed.
+        .set("shutdown-watch-termination-grace-period", "2s")
+        .set("shutdown-send-retry-after", true);
+
+    let low_port = [caps::Capability::CAP_NET_BIND_SERVICE];
+    let capabilities = if cluster.local_api_server_port < 1024 { &low_port[..] } else { &[] };
+    let mut program = Program::new(binary, Privileges::of(accounts::API_SERVER, capabilities), 384);
+    program.args = flags.with_extra(&control_plane.api_server.extra_args);
+    program.env = environment(&control_plane.api_server.env);
+    program.files_digest = folder.digest();
+    let probe = Probe::Http { endpoint: own_endpoint(node)?, path: "/readyz" };
+    Ok(Service { stop_timeout: STOP_TIMEOUT, ..Service::new(program, probe).needs(etcd::SERVICE) })
+}

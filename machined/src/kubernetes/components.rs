@@ -1,0 +1,73 @@
+//! Publishes the spec of each Kubernetes component.
+
+use std::collections::BTreeMap;
+
+use corten_pki::Secret;
+
+use super::{KubernetesNode, api_server, controllers, kubelet};
+use crate::containers::{BundledImageStatus, Component, ComponentBinary};
+use crate::facts::{NoFacts, NodeFacts, bundle, kubernetes_config};
+use crate::runtime::{Controller, Pass, Store, Wiring};
+use crate::services::{ServiceSpec, ServiceStatus};
+
+pub fn environment(env: &BTreeMap<String, Secret>) -> BTreeMap<String, String> {
+    env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect()
+}
+
+fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result<ServiceSpec> {
+    let bundle = bundle()?;
+    let image = component.image_to_pull(node.config(), &bundle.kubernetes).map(ToString::to_string);
+    let binary = store.get::<ComponentBinary>(component.name()).filter(|binary| binary.image == image);
+    let Some(binary) = binary.and_then(|binary| binary.path.clone()) else {
+        return Ok(ServiceSpec::waiting(
+            image.map_or("its binary".to_owned(), |image| format!("{image} to be pulled")),
+        ));
+    };
+    Ok(match component {
+        Component::ApiServer => api_server::service(node, binary)?.into(),
+        Component::ControllerManager => controllers::controller_manager(node, binary)?.into(),
+        Component::Scheduler => controllers::scheduler(node, binary)?.into(),
+        Component::Kubelet if store.get::<BundledImageStatus>(&bundle.pause.name).is_none() => {
+            ServiceSpec::waiting("the pause image to be loaded")
+        }
+        Component::Kubelet => kubelet::service(node, binary)?.into(),
+        // It would give up on a Node that is not there, and it restarts when the Node's address changes.
+        Component::Proxy if store.get::<KubernetesNode>(&node.name).is_none() && !is_running(store, component) => {
+            ServiceSpec::waiting("the node to register")
+        }
+        Component::Proxy => controllers::proxy(node, binary)?.into(),
+    })
+}
+
+fn is_running(store: &Store, component: Component) -> bool {
+    store.get::<ServiceStatus>(component.name()).is_some_and(|status| status.running)
+}
+
+pub struct Components;
+
+impl Controller for Components {
+    const NAME: &'static str = "kubernetes-components";
+
+    fn wire(wiring: &Wiring) {
+        NodeFacts::wire(wiring).input::<ComponentBinary>().input::<BundledImageStatus>().input::<KubernetesNode>();
+        wiring.output::<ServiceSpec>();
+    }
+
+    async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
+        let (active, node) = (kubernetes_config(pass), NodeFacts::gather(pass));
+        for component in Component::ALL {
+            let spec = match &node {
+                _ if !active.as_ref().is_some_and(|active| component.is_enabled(&active.config)) => ServiceSpec::Off,
+                Err(NoFacts::Off) => ServiceSpec::Off,
+                Err(NoFacts::Waiting(reason)) => ServiceSpec::waiting(*reason),
+                Ok(node) => spec(component, node, pass).unwrap_or_else(|error| {
+                    let waiting = ServiceSpec::waiting(format!("a usable setup: {error:#}"));
+                    pass.failed(component.name(), error);
+                    waiting
+                }),
+            };
+            pass.put(component.name(), spec);
+        }
+        Ok(())
+    }
+}

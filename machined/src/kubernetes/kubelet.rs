@@ -1,0 +1,78 @@
+use anyhow::ensure;
+use corten_node::accounts;
+use serde_json::{Value, json};
+
+use super::credentials::{ca_file, client_request, kubeconfig_file, server_file};
+use super::node_metadata::wanted_taints;
+use crate::containers::{self, Component};
+use crate::facts::NodeFacts;
+use crate::http::Endpoint;
+use crate::services::{Flags, Privileges, Probe, Program, Service, ServiceFolder};
+
+const HEALTH_PORT: u16 = 10248;
+
+fn settings(node: &NodeFacts, ca: &str, server: &str) -> Value {
+    let (kubelet, cluster) = (&node.config().machine.kubelet, &node.config().cluster);
+    let mut settings = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": { "anonymous": { "enabled": false }, "webhook": { "enabled": true }, "x509": { "clientCAFile": ca } },
+        "authorization": { "mode": "Webhook" },
+        "tlsCertFile": server,
+        "tlsPrivateKeyFile": server,
+        "tlsMinVersion": "VersionTLS13",
+        "containerRuntimeEndpoint": format!("unix://{}", containers::SOCKET),
+        "cgroupDriver": "cgroupfs",
+        "clusterDomain": cluster.dns_domain,
+        "clusterDNS": kubelet.cluster_dns,
+        "seccompDefault": kubelet.default_seccomp_profile,
+        "registerWithTaints": wanted_taints(node.config()),
+        "systemReserved": { "cpu": "50m", "memory": "512Mi", "pid": "2000", "ephemeral-storage": "256Mi" },
+        "failSwapOn": false,
+        "serializeImagePulls": false,
+        "makeIPTablesUtilChains": false,
+    });
+    if !kubelet.disable_manifests_directory {
+        settings["staticPodPath"] = json!("/etc/kubernetes/manifests");
+    }
+    if corten_node::in_sandbox() {
+        // The disk and the cgroups are the host's. A share of a large disk says nothing about the node.
+        let floors = json!({ "memory.available": "100Mi", "nodefs.available": "100Mi", "imagefs.available": "100Mi" });
+        json_patch::merge(
+            &mut settings,
+            &json!({ "evictionHard": floors, "imageGCHighThresholdPercent": 100, "failCgroupV1": false }),
+        );
+    }
+    json_patch::merge(&mut settings, &Value::Object(kubelet.extra_config.clone()));
+    settings
+}
+
+pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
+    let (kubelet, cluster) = (&node.config().machine.kubelet, &node.config().cluster);
+    let mut folder = ServiceFolder::open(Component::Kubelet.name(), accounts::ROOT)?;
+    let user = format!("system:node:{}", node.name);
+    let (ca, server) = (ca_file(&mut folder, node)?, server_file(&folder, node, &user, [])?);
+
+    let of_family = |subnet: &ipnet::IpNet| {
+        node.addresses_in(&kubelet.node_ip_subnets).find(|address| address.is_ipv4() == subnet.addr().is_ipv4())
+    };
+    let addresses: Vec<_> = cluster.service_subnets.iter().filter_map(of_family).collect();
+    ensure!(
+        !addresses.is_empty(),
+        "no address of this node fits the service subnets and machine.kubelet.nodeIP.validSubnets"
+    );
+
+    let mut flags = Flags::default();
+    flags
+        .set("config", folder.file("config.json", settings(node, &ca, &server).to_string())?)
+        .set("kubeconfig", kubeconfig_file(&mut folder, node, &client_request(user).organization("system:nodes"))?)
+        .set("hostname-override", &node.name)
+        .set_list("node-ip", addresses);
+
+    let mut program = Program::new(binary, Privileges::Root, 96);
+    program.args = flags.with_extra(&kubelet.extra_args);
+    program.files_digest = folder.digest();
+    let probe = Probe::Http { endpoint: Endpoint { port: HEALTH_PORT, tls: None }, path: "/healthz" };
+    // Started before the API server, it would be deep in back-off when that comes up.
+    Ok(Service::new(program, probe).needs(containers::SERVICE).needs(Component::ApiServer.name()))
+}

@@ -1,0 +1,107 @@
+//! The objects that a cluster needs from us.
+//!
+//! One is written when it is absent or when our version of it has changed, so a user's edits stay
+//! through reboots.
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::api_server::KUBELET_CLIENT;
+use super::client::{Client, when_api_is_ready};
+use super::dns;
+use crate::containers::BundledImageStatus;
+use crate::facts::{NodeFacts, bundle};
+use crate::network::ResolverStatus;
+use crate::runtime::{Controller, Pass, Wiring};
+use crate::services::ServiceStatus;
+
+const DIGEST: &str = "corten.dev/digest";
+
+pub fn binding(name: &str, role: &str, subject: Value) -> Value {
+    json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": { "name": name },
+        "roleRef": { "apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role },
+        "subjects": [subject],
+    })
+}
+
+/// Every kind that we write has a regular plural.
+fn path(object: &Value) -> String {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
+    let version = text("/apiVersion").unwrap_or_default();
+    let root = if version == "v1" { "api" } else { "apis" };
+    let namespace = text("/metadata/namespace").map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+    let (kind, name) = (text("/kind").unwrap_or_default().to_lowercase(), text("/metadata/name").unwrap_or_default());
+    format!("/{root}/{version}{namespace}/{kind}s/{name}")
+}
+
+async fn ensure(client: &mut Client, mut object: Value, is_wanted: bool) -> anyhow::Result<()> {
+    let (path, digest) = (path(&object), hex::encode(Sha256::digest(object.to_string())));
+    let current = client.get(&path).await?;
+    match current.as_ref().and_then(|current| current["metadata"]["annotations"][DIGEST].as_str()) {
+        Some(_) if !is_wanted => client.delete(&path).await,
+        written if is_wanted && written != Some(&digest) => {
+            object["metadata"]["annotations"][DIGEST] = json!(digest);
+            client.apply(&path, &object).await
+        }
+        _ => Ok(()),
+    }
+}
+
+#[derive(Clone, PartialEq)]
+struct Work {
+    /// Each with whether it should exist.
+    objects: Vec<(Value, bool)>,
+    /// A new API server may be that of a new cluster.
+    api_server_pid: Option<i32>,
+}
+
+#[derive(Default)]
+pub struct Manifests {
+    done: Option<Work>,
+}
+
+impl Controller for Manifests {
+    const NAME: &'static str = "kubernetes-manifests";
+
+    fn wire(wiring: &Wiring) {
+        NodeFacts::wire(wiring).input::<ServiceStatus>().input::<ResolverStatus>().input::<BundledImageStatus>();
+    }
+
+    async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
+        let Some(node) = when_api_is_ready(pass) else { return Ok(()) };
+        let subject = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": KUBELET_CLIENT });
+        let mut objects = vec![(binding("corten:apiserver-to-kubelet", "system:kubelet-api-admin", subject), true)];
+
+        let (cluster, bundled) = (&node.config().cluster, &bundle()?.coredns.name);
+        let image = cluster.core_dns.image.as_ref().map_or(bundled.clone(), ToString::to_string);
+        match pass.get::<ResolverStatus>(ResolverStatus::ID) {
+            _ if image == *bundled && pass.get::<BundledImageStatus>(bundled).is_none() => {
+                pass.waiting("the CoreDNS image")
+            }
+            None => pass.waiting("the node's resolvers"),
+            Some(resolvers) => {
+                let core_dns = dns::objects(cluster, &image, &resolvers.servers);
+                objects.extend(core_dns.into_iter().map(|object| (object, !cluster.core_dns.disabled)));
+            }
+        }
+
+        let api_server = pass.get::<ServiceStatus>(crate::containers::Component::ApiServer.name());
+        let work = Work { objects, api_server_pid: api_server.and_then(|status| status.pid) };
+        if self.done.as_ref() == Some(&work) {
+            return Ok(());
+        }
+        let mut client = Client::connect(&node).await?;
+        self.done = Some(work.clone());
+        for (object, is_wanted) in work.objects {
+            let path = path(&object);
+            if let Err(error) = ensure(&mut client, object, is_wanted).await {
+                self.done = None;
+                pass.failed(path, error);
+            }
+        }
+        Ok(())
+    }
+}

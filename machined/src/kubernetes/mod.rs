@@ -1,0 +1,28 @@
+//! Kubernetes: its components as services, this node's Node object, the pod network and cluster DNS.
+
+mod api_server;
+mod client;
+mod components;
+mod controllers;
+mod credentials;
+mod dns;
+mod kubelet;
+mod manifests;
+mod node;
+mod node_metadata;
+mod pod_network;
+
+pub use credentials::admin_kubeconfig;
+pub use dns::check_cluster_dns;
+pub use node::KubernetesNode;
+
+use crate::runtime::Runtime;
+use crate::services::SupervisorHandle;
+
+pub fn spawn(runtime: &Runtime, supervisor: SupervisorHandle) {
+    runtime.spawn(components::Components);
+    runtime.spawn(node::NodeWatch::new(supervisor));
+    runtime.spawn(node_metadata::NodeMetadata);
+    runtime.spawn(manifests::Manifests::default());
+    runtime.spawn(pod_network::PodNetwork::default());
+}

@@ -1,0 +1,109 @@
+//! Gives apid its certificate, and tells it whom to let in.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use corten_config::Config;
+use corten_node::api_identity::ApiIdentity;
+use corten_node::{accounts, paths};
+use corten_pki::{Certificate, CertificateAuthority, Identity, LeafRequest, San, Usage};
+use serde::Serialize;
+
+use crate::facts::own_names;
+use crate::network::{HostnameStatus, NodeAddress};
+use crate::runtime::{Controller, Definition, Pass, Resource, Wiring};
+use crate::services::{LEAF_LIFETIME, ServiceSpec, system};
+
+/// Who owns the node. Without it the node is in maintenance mode.
+#[derive(PartialEq, Serialize)]
+pub struct ApiTrust {
+    #[serde(skip)]
+    pub ca: CertificateAuthority,
+    #[serde(skip)]
+    pub accepted: Vec<Certificate>,
+    /// For the node's certificate, besides those that it finds itself.
+    #[serde(skip)]
+    pub names: Vec<San>,
+}
+
+impl ApiTrust {
+    pub const ID: &str = "api";
+
+    /// `None` for a worker, which has no CA key to issue its certificate with.
+    pub fn of(config: &Config) -> Option<Self> {
+        let ca = config.control_plane.as_ref()?.os_ca.clone();
+        Some(Self { ca, accepted: config.machine.accepted_cas.clone(), names: config.machine.cert_sans.clone() })
+    }
+
+    pub fn client_cas(&self) -> impl Iterator<Item = &Certificate> {
+        [self.ca.certificate()].into_iter().chain(&self.accepted)
+    }
+}
+
+impl Resource for ApiTrust {
+    const DEFINITION: Definition = Definition::new("secrets", "ApiTrusts.secrets.corten.dev", "ApiTrust").sensitive();
+}
+
+/// The certificate that apid serves.
+#[derive(PartialEq, Serialize)]
+pub struct ApiCertificate {
+    pub maintenance: bool,
+    pub fingerprint: String,
+    names: Vec<String>,
+}
+
+impl Resource for ApiCertificate {
+    const DEFINITION: Definition = Definition::new("runtime", "ApiCertificates.runtime.corten.dev", "ApiCertificate")
+        .columns(&[("Maintenance", "{.maintenance}"), ("Fingerprint", "{.fingerprint}")]);
+}
+
+/// What apid serves now, and whether that is in maintenance mode.
+fn current() -> Option<(Identity, bool)> {
+    let file: ApiIdentity = serde_json::from_slice(&std::fs::read(paths::API_IDENTITY).ok()?).ok()?;
+    Some((Identity::from_pem(file.certificate, file.key).ok()?, file.client_cas.is_none()))
+}
+
+pub struct ApiIdentityFile;
+
+impl Controller for ApiIdentityFile {
+    const NAME: &'static str = "api-identity";
+
+    fn wire(wiring: &Wiring) {
+        wiring.input::<ApiTrust>().input::<NodeAddress>().input::<HostnameStatus>();
+        wiring.output::<ApiCertificate>().output::<ServiceSpec>();
+    }
+
+    async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
+        let (trust, now) = (pass.get::<ApiTrust>(ApiTrust::ID), SystemTime::now());
+        let mut names = own_names(pass);
+        // The config's names can be a load balancer's, or other nodes': they are no reason to answer as them.
+        let local_names = names.iter().map(ToString::to_string).collect();
+        names.extend(trust.iter().flat_map(|trust| trust.names.clone()));
+        let request = LeafRequest::new("apid", Usage::Server, LEAF_LIFETIME).sans(names.clone());
+        let identity = match (&trust, current()) {
+            (Some(trust), Some((identity, _))) if trust.ca.suits(&identity, &request, now) => identity,
+            (Some(trust), _) => trust.ca.issue(&request, now)?,
+            // Someone may have read its fingerprint off the console.
+            (None, Some((identity, true))) => identity,
+            (None, _) => Identity::self_signed(&names)?,
+        };
+        let file = ApiIdentity {
+            certificate: identity.certificate.pem(),
+            key: identity.key.pem(),
+            client_cas: trust.as_ref().map(|trust| trust.client_cas().map(Certificate::pem).collect()),
+            local_names,
+        };
+        corten_node::fs::ensure(
+            Path::new(paths::API_IDENTITY),
+            &serde_json::to_vec(&file)?,
+            0o400,
+            Some(accounts::APID.id),
+        )?;
+
+        let names = identity.certificate.sans().iter().map(ToString::to_string).collect();
+        let fingerprint = identity.certificate.fingerprint();
+        pass.put(ApiTrust::ID, ApiCertificate { maintenance: trust.is_none(), fingerprint, names });
+        pass.put(system::APID, system::apid());
+        Ok(())
+    }
+}

@@ -1,0 +1,264 @@
+//! Taking a config. Whatever is refused leaves the node as it was.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use corten_config::{Config, Split};
+use corten_node::init_request::PowerAction;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use super::api_identity::ApiCertificate;
+use super::stored::StoredConfig;
+use super::{ApiTrust, Power, PowerOperation, status::Installation};
+use crate::containers::Component;
+use crate::etcd::Membership;
+use crate::facts::bundle;
+use crate::machine_config::MachineConfig;
+use crate::runtime::Store;
+use crate::storage;
+
+/// For the reply to leave before the address that it leaves from does.
+const REPLY_HEAD_START: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ApplyMode {
+    /// Reboots only to finish an install.
+    Auto,
+    NoReboot,
+    Reboot,
+    Staged,
+}
+
+pub struct ApplyRequest {
+    pub text: Vec<u8>,
+    pub mode: ApplyMode,
+    pub dry_run: bool,
+    pub is_anonymous: bool,
+    /// A Talos client cannot send our own documents, so their absence says nothing.
+    pub keep_corten_documents: bool,
+}
+
+pub struct Applied {
+    /// Never `Auto`.
+    pub mode: ApplyMode,
+    pub details: String,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApplyError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("this node has been given a config; use its osconfig in place of --insecure")]
+    Owned,
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0:#}")]
+    Failed(#[from] anyhow::Error),
+}
+
+impl From<corten_config::Errors> for ApplyError {
+    fn from(errors: corten_config::Errors) -> Self {
+        Self::Invalid(format!("the config is not valid:\n{errors}"))
+    }
+}
+
+/// Refuses a change that would cost the owner the API, or the cluster its Secrets.
+fn check_change(store: &Store, new: &Config, new_trust: &ApiTrust) -> Result<(), ApplyError> {
+    let current_ca = store.get::<ApiTrust>(ApiTrust::ID);
+    if current_ca.is_some_and(|current| !new_trust.client_cas().any(|ca| ca == current.ca.certificate())) {
+        let advice = "it is from another cluster and would lock you out. To change the CA, list the current one in machine.acceptedCAs";
+        return Err(ApplyError::Refused(format!("machine.ca: {advice}")));
+    }
+    let active = MachineConfig::active(store).filter(|_| store.get::<Membership>(Membership::ID).is_some());
+    let old = active.as_ref().and_then(|active| active.config.control_plane.as_ref());
+    let Some((old, new)) = old.zip(new.control_plane.as_ref()) else { return Ok(()) };
+    let keys = [
+        ("secretbox", &old.secretbox_secret, &new.secretbox_secret),
+        ("aescbc", &old.aescbc_secret, &new.aescbc_secret),
+    ];
+    match keys.iter().find(|(_, old, new)| old.is_some() && old != new) {
+        Some((cipher, ..)) => Err(ApplyError::Refused(format!(
+            "cluster.{cipher}EncryptionSecret: the cluster's Secrets cannot be read without the current value; keep it"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn pull_warnings(config: &Config, bundled: &str) -> impl Iterator<Item = String> {
+    let images = Component::ALL.into_iter().filter_map(move |component| component.image_to_pull(config, bundled));
+    images
+        .map(move |image| format!("{image} is not bundled and will be pulled; this image bundles Kubernetes {bundled}"))
+}
+
+#[derive(Clone)]
+pub struct Applier {
+    store: Store,
+    power: Power,
+    one_at_a_time: Arc<Mutex<()>>,
+}
+
+impl Applier {
+    pub fn new(store: Store, power: Power) -> Self {
+        Self { store, power, one_at_a_time: Arc::default() }
+    }
+
+    /// It runs in a task of its own, so that a caller who hangs up cannot stop it halfway.
+    pub async fn apply(&self, request: ApplyRequest) -> Result<Applied, ApplyError> {
+        let (applier, turn) = (self.clone(), self.one_at_a_time.clone().lock_owned().await);
+        let (reply, replied) = tokio::sync::oneshot::channel();
+        tokio::spawn(async move {
+            let mut postponed = None;
+            let _ = reply.send(applier.run(request, &mut postponed).await);
+            if let Some(config) = postponed {
+                tokio::time::sleep(REPLY_HEAD_START).await;
+                if let Err(error) = config.activate(&applier.store) {
+                    tracing::error!("activating the config: {error:#}");
+                }
+            }
+            drop(turn);
+        });
+        replied.await.map_err(|_| anyhow::anyhow!("applying the config crashed; see `osctl logs machined`"))?
+    }
+
+    async fn run(
+        &self,
+        request: ApplyRequest,
+        postponed: &mut Option<Arc<StoredConfig>>,
+    ) -> Result<Applied, ApplyError> {
+        let is_first = self.store.get::<ApiTrust>(ApiTrust::ID).is_none();
+        if request.is_anonymous && !is_first {
+            return Err(ApplyError::Owned);
+        }
+        if PowerOperation::current(&self.store).is_some() {
+            return Err(ApplyError::Refused("the node is going down; apply the config when it is back".to_owned()));
+        }
+        if is_first && request.mode == ApplyMode::Staged {
+            return Err(ApplyError::Invalid("a first config cannot be staged; leave out --mode".to_owned()));
+        }
+
+        let active = MachineConfig::active(&self.store);
+        let kept =
+            active.as_ref().filter(|_| request.keep_corten_documents).map(|active| active.documents.corten.clone());
+        let (text, parsed) = spawn_blocking(move || {
+            // First as it was sent, so that each position is one in the caller's file.
+            let mut parsed = corten_config::parse(&request.text)?;
+            let sent = corten_config::split(&request.text)?;
+            let Some(corten) = kept.filter(|kept| !kept.is_empty() && sent.corten.is_empty()) else {
+                return Ok((sent.join(), parsed));
+            };
+            let text = Split { corten, ..sent }.join();
+            parsed.config = corten_config::parse(text.as_bytes())?.config;
+            Ok::<_, ApplyError>((text, parsed))
+        })
+        .await
+        .map_err(anyhow::Error::from)??;
+
+        let config = parsed.config;
+        let trust = ApiTrust::of(&config).ok_or_else(|| {
+            ApplyError::Invalid(
+                "machine.type: this release cannot join a worker to a cluster; apply a controlplane config".to_owned(),
+            )
+        })?;
+        check_change(&self.store, &config, &trust)?;
+        let warnings = parsed.warnings.iter().map(ToString::to_string);
+        let warnings = warnings.chain(pull_warnings(&config, &bundle()?.kubernetes)).collect();
+        let changes_links = config.network.interfaces
+            != active.map(|active| active.config.network.interfaces.clone()).unwrap_or_default();
+        let stored = Arc::new(StoredConfig::new(text, &trust));
+
+        let mut mode = if request.mode == ApplyMode::Auto { ApplyMode::NoReboot } else { request.mode };
+        let mut details = String::new();
+        if is_first {
+            let plan = spawn_blocking(move || storage::plan(&config)).await.map_err(anyhow::Error::from)?;
+            let plan = plan.map_err(|error| ApplyError::Refused(format!("{error:#}")))?;
+            details = format!("{plan}\n");
+            if !request.dry_run && self.provision(plan, stored.clone()).await? {
+                mode = ApplyMode::Reboot;
+            }
+        } else if !request.dry_run {
+            let stored = stored.clone();
+            spawn_blocking(move || stored.save()).await.map_err(anyhow::Error::from)??;
+        }
+
+        details += match mode {
+            _ if request.dry_run => "The config is valid. This was a dry run: nothing has changed.",
+            ApplyMode::Staged => "The config is saved, and takes effect at the next boot.",
+            ApplyMode::Reboot => {
+                // The node has an owner from now on, though it runs the config only after the reboot.
+                if is_first {
+                    self.store.put(ApiTrust::ID, trust);
+                }
+                self.power.begin(PowerAction::Reboot, false);
+                "The config is saved, and the node is rebooting into it."
+            }
+            ApplyMode::Auto | ApplyMode::NoReboot => {
+                match changes_links {
+                    true => *postponed = Some(stored),
+                    false => self.activate(&stored).await?,
+                }
+                "The config is applied, without a reboot."
+            }
+        };
+        Ok(Applied { mode, details, warnings })
+    }
+
+    /// Tells whether the node must reboot to go on.
+    async fn provision(&self, plan: storage::Plan, stored: Arc<StoredConfig>) -> anyhow::Result<bool> {
+        self.store.put(Installation::ID, Installation { plan: plan.to_string() });
+        let provisioned = spawn_blocking(move || storage::provision(plan, || stored.save())).await;
+        self.store.remove::<Installation>(Installation::ID);
+        Ok(provisioned??.needs_reboot)
+    }
+
+    /// Returns once apid can see the change, so that the caller's next call may use its certificate.
+    async fn activate(&self, stored: &StoredConfig) -> anyhow::Result<()> {
+        stored.activate(&self.store)?;
+        let owned = |store: &Store| store.get::<ApiCertificate>(ApiTrust::ID).filter(|served| !served.maintenance);
+        let _ = tokio::time::timeout(Duration::from_secs(10), self.store.wait_for::<ApiCertificate, _>(owned)).await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use corten_config::{GenerateOptions, MachineType, SecretsBundle};
+
+    use super::*;
+
+    pub fn secrets() -> SecretsBundle {
+        SecretsBundle::generate(std::time::SystemTime::now()).unwrap()
+    }
+
+    pub fn control_plane(secrets: &SecretsBundle) -> String {
+        let options = GenerateOptions::new("test", corten_config::parse_endpoint("https://192.0.2.1:6443").unwrap());
+        corten_config::generate(&options, secrets, MachineType::ControlPlane)
+    }
+
+    fn check(store: &Store, config: &Config) -> Result<(), ApplyError> {
+        check_change(store, config, &ApiTrust::of(config).unwrap())
+    }
+
+    #[test]
+    fn a_config_must_go_on_trusting_the_current_ca() {
+        let [ours, mut theirs] =
+            [(), ()].map(|()| corten_config::parse(control_plane(&secrets()).as_bytes()).unwrap().config);
+        let store = Store::default();
+        assert!(check(&store, &theirs).is_ok());
+        store.put(ApiTrust::ID, ApiTrust::of(&ours).unwrap());
+        assert!(check(&store, &ours).is_ok());
+        assert!(check(&store, &theirs).unwrap_err().to_string().starts_with("machine.ca: "));
+        theirs.machine.accepted_cas.push(ours.machine.ca.clone());
+        assert!(check(&store, &theirs).is_ok());
+    }
+
+    #[test]
+    fn each_image_that_is_not_the_bundle_draws_a_warning() {
+        let config = corten_config::parse(control_plane(&secrets()).as_bytes()).unwrap().config;
+        assert_eq!(pull_warnings(&config, corten_config::DEFAULT_KUBERNETES_VERSION).count(), 0);
+        let warnings: Vec<_> = pull_warnings(&config, "1.2.3").collect();
+        assert_eq!(warnings.len(), Component::ALL.len());
+        assert!(warnings[0].ends_with("this image bundles Kubernetes 1.2.3"));
+    }
+}

@@ -1,0 +1,142 @@
+//! Going down: pods, then services, then init. Each step has a deadline, and init has the last one.
+
+use std::path::Path;
+use std::time::Duration;
+
+use corten_node::init_request::{InitRequest, PowerAction};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use crate::containers::{self, Component, Containerd};
+use crate::runtime::{Definition, Resource, Store};
+use crate::services::{Order, ServiceStatus, SupervisorHandle, system};
+
+/// Lets the next machined finish what this one began.
+const RECORD: &str = "/run/corten/power-operation.json";
+
+const KUBELET_DEADLINE: Duration = Duration::from_secs(12);
+const LONGEST_POD_GRACE: Duration = Duration::from_secs(30);
+const PODS_DEADLINE: Duration = Duration::from_secs(40);
+const SERVICES_DEADLINE: Duration = Duration::from_secs(50);
+/// init acts after this long, whatever has become of machined.
+const WHOLE_DEADLINE_SECONDS: u32 = 120;
+/// A waiting client subscribes to events while it sends the request, and must get to see the last one.
+const API_LINGER: Duration = Duration::from_millis(500);
+
+/// A reboot or shutdown that is under way.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PowerOperation {
+    pub id: String,
+    pub action: PowerAction,
+    /// Whether pods and services are killed without being asked to stop.
+    pub forced: bool,
+    pub services_stopped: bool,
+}
+
+impl PowerOperation {
+    const ID: &str = "current";
+
+    pub fn current(store: &Store) -> Option<std::sync::Arc<Self>> {
+        store.get(Self::ID)
+    }
+}
+
+impl Resource for PowerOperation {
+    const DEFINITION: Definition = Definition::new("runtime", "PowerOperations.runtime.corten.dev", "PowerOperation")
+        .columns(&[("Action", "{.action}")]);
+}
+
+#[derive(Clone)]
+pub struct Power {
+    store: Store,
+    supervisor: SupervisorHandle,
+}
+
+fn tell_init(action: PowerAction, within_seconds: u32) {
+    if let Err(error) = (InitRequest::Power { action, within_seconds }).send() {
+        tracing::error!("telling init to {action:?}: {error}");
+    }
+}
+
+impl Power {
+    /// Takes up an operation that an earlier machined left unfinished.
+    pub fn resume(store: Store, supervisor: SupervisorHandle) -> Self {
+        let power = Self { store, supervisor };
+        power.store.register::<PowerOperation>();
+        if let Some(operation) = std::fs::read(RECORD).ok().and_then(|record| serde_json::from_slice(&record).ok()) {
+            power.start(operation);
+        }
+        power
+    }
+
+    /// Returns the operation under way, which is an earlier one if there is one.
+    pub fn begin(&self, action: PowerAction, forced: bool) -> PowerOperation {
+        if let Some(earlier) = PowerOperation::current(&self.store) {
+            if forced && earlier.action == action {
+                tell_init(action, 1);
+            }
+            return (*earlier).clone();
+        }
+        let operation =
+            PowerOperation { id: uuid::Uuid::new_v4().to_string(), action, forced, services_stopped: false };
+        // Without the record, init's deadline still ends the matter.
+        let _ = corten_node::fs::replace(
+            Path::new(RECORD),
+            serde_json::json!(operation).to_string().as_bytes(),
+            0o600,
+            None,
+        );
+        self.start(operation.clone());
+        operation
+    }
+
+    fn start(&self, operation: PowerOperation) {
+        tracing::info!("going down: {:?}", operation.action);
+        tell_init(operation.action, WHOLE_DEADLINE_SECONDS);
+        self.store.put(PowerOperation::ID, operation.clone());
+        let power = self.clone();
+        tokio::spawn(async move {
+            if !operation.forced {
+                power.stop_pods_and_services().await;
+            }
+            let action = operation.action;
+            power.store.put(PowerOperation::ID, PowerOperation { services_stopped: true, ..operation });
+            sleep(API_LINGER).await;
+            tell_init(action, 0);
+        });
+    }
+
+    async fn stop_pods_and_services(&self) {
+        // The kubelet goes first, or it would start the containers again.
+        let kubelet = Component::Kubelet.name();
+        self.supervisor.order(kubelet, Order::Stop);
+        step("the kubelet", KUBELET_DEADLINE, self.stopped(|service| service == kubelet)).await;
+
+        if self.store.get::<ServiceStatus>(containers::SERVICE).is_some_and(|status| status.running) {
+            let stop = async { Containerd::connect().await?.stop_containers(LONGEST_POD_GRACE).await };
+            step("pods", PODS_DEADLINE, stop).await;
+        }
+
+        self.supervisor.stop_all_but(system::APID);
+        step("services", SERVICES_DEADLINE, self.stopped(|service| service != system::APID)).await;
+    }
+
+    async fn stopped(&self, is_meant: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        let none_runs = |store: &Store| {
+            let services = store.list::<ServiceStatus>();
+            // apid always has a status: an empty list is from a supervisor that has not had its first pass.
+            let runs = services.is_empty() || services.iter().any(|(name, status)| is_meant(name) && status.running);
+            (!runs).then_some(Ok(()))
+        };
+        self.store.wait_for::<ServiceStatus, _>(none_runs).await
+    }
+}
+
+async fn step(what: &str, deadline: Duration, work: impl Future<Output = anyhow::Result<()>>) {
+    match timeout(deadline, work).await {
+        Ok(Ok(())) => tracing::info!("stopped {what}"),
+        Ok(Err(error)) => tracing::warn!("stopping {what}: {error:#}"),
+        Err(_) => tracing::warn!("gave up waiting for {what} to stop after {} s", deadline.as_secs()),
+    }
+}

@@ -1,0 +1,205 @@
+//! `MachineService`: each method turns wire types into a call to the domain that does the work.
+
+use std::time::Duration;
+
+use corten_api::common::Data;
+use corten_api::machine::apply_configuration_request::Mode;
+use corten_api::machine::machine_service_server::MachineService;
+use corten_api::machine::*;
+use corten_node::init_request::PowerAction;
+use tonic::{Request, Response, Status};
+
+use super::{Node, Replies, Reply, announce, failed, images, inventory, services, streams};
+use crate::etcd::{self, BootstrapError};
+use crate::facts::{NoFacts, NodeFacts};
+use crate::lifecycle::{ApplyError, ApplyMode, ApplyRequest};
+use crate::machine_config::MachineConfig;
+use crate::services::Order;
+
+/// A bootstrap that follows the config at once waits this long for the disk and the network.
+const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(60);
+
+impl Node {
+    fn go_down<T>(&self, request: &Request<T>, action: PowerAction, forced: bool) -> Result<String, Status> {
+        announce(request, if action == PowerAction::Reboot { "reboot" } else { "shut down" })?;
+        match self.power.begin(action, forced) {
+            operation if operation.action == action => Ok(operation.id),
+            _ if action == PowerAction::Reboot => Err(Status::failed_precondition("the node is already shutting down")),
+            _ => Err(Status::failed_precondition("the node is already rebooting")),
+        }
+    }
+
+    async fn order<T>(&self, request: &Request<T>, service: &str, order: Order) -> Result<String, Status> {
+        announce(request, &format!("{} {service:?}", format!("{order:?}").to_lowercase()))?;
+        services::order(self, service, order).await
+    }
+
+    async fn facts_for_bootstrap(&self) -> Result<NodeFacts, Status> {
+        let deadline = tokio::time::Instant::now() + BOOTSTRAP_PATIENCE;
+        loop {
+            match NodeFacts::gather(&self.store) {
+                Ok(node) => return Ok(node),
+                Err(NoFacts::Off) => {
+                    return Err(Status::failed_precondition("this node runs no Kubernetes control plane"));
+                }
+                Err(NoFacts::Waiting(reason)) if tokio::time::Instant::now() >= deadline => {
+                    return Err(Status::failed_precondition(format!(
+                        "the node is waiting for {reason}; see `osctl get conditions`"
+                    )));
+                }
+                Err(NoFacts::Waiting(_)) => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl MachineService for Node {
+    async fn apply_configuration(
+        &self,
+        request: Request<ApplyConfigurationRequest>,
+    ) -> Reply<ApplyConfigurationResponse> {
+        let caller = announce(&request, "apply a config")?;
+        let keep_corten_documents = !corten_api::is_corten_client(request.metadata());
+        let request = request.into_inner();
+        let mode = match Mode::try_from(request.mode) {
+            Ok(Mode::Auto) => ApplyMode::Auto,
+            Ok(Mode::NoReboot) => ApplyMode::NoReboot,
+            Ok(Mode::Reboot) => ApplyMode::Reboot,
+            Ok(Mode::Staged) => ApplyMode::Staged,
+            Ok(Mode::Try) | Err(_) => {
+                return Err(Status::invalid_argument("this release has the modes auto, no-reboot, reboot and staged"));
+            }
+        };
+        let (text, dry_run, is_anonymous) = (request.data, request.dry_run, caller.is_anonymous());
+        let applied =
+            self.applier.apply(ApplyRequest { text, mode, dry_run, is_anonymous, keep_corten_documents }).await;
+        let applied = applied.map_err(|error| match error {
+            ApplyError::Invalid(_) => Status::invalid_argument(error.to_string()),
+            ApplyError::Owned => Status::permission_denied(error.to_string()),
+            ApplyError::Refused(_) => Status::failed_precondition(error.to_string()),
+            ApplyError::Failed(_) => Status::internal(error.to_string()),
+        })?;
+        let mode = match applied.mode {
+            ApplyMode::Reboot => Mode::Reboot,
+            ApplyMode::Staged => Mode::Staged,
+            ApplyMode::Auto | ApplyMode::NoReboot => Mode::NoReboot,
+        };
+        let message = ApplyConfiguration {
+            metadata: None,
+            warnings: applied.warnings,
+            mode: mode.into(),
+            mode_details: applied.details,
+        };
+        Ok(Response::new(ApplyConfigurationResponse { messages: vec![message] }))
+    }
+
+    async fn bootstrap(&self, request: Request<BootstrapRequest>) -> Reply<BootstrapResponse> {
+        announce(&request, "bootstrap the cluster")?;
+        if request.get_ref().recover_etcd {
+            return Err(Status::unimplemented("this release cannot recover from a snapshot"));
+        }
+        match etcd::bootstrap(&self.store, &self.facts_for_bootstrap().await?) {
+            Ok(()) => Ok(Response::new(BootstrapResponse { messages: vec![Bootstrap::default()] })),
+            Err(error @ BootstrapError::AlreadyDone) => Err(Status::already_exists(error.to_string())),
+            Err(BootstrapError::Other(error)) => Err(failed(error)),
+        }
+    }
+
+    type KubeconfigStream = Replies<Data>;
+
+    async fn kubeconfig(&self, request: Request<()>) -> Reply<Replies<Data>> {
+        announce(&request, "get an admin kubeconfig")?;
+        let active =
+            MachineConfig::active(&self.store).ok_or_else(|| Status::failed_precondition("the node has no config"))?;
+        let kubeconfig = crate::kubernetes::admin_kubeconfig(&active.config).map_err(failed)?;
+        streams::archive("kubeconfig", kubeconfig.as_bytes()).map(Response::new).map_err(failed)
+    }
+
+    async fn reboot(&self, request: Request<RebootRequest>) -> Reply<RebootResponse> {
+        let actor_id =
+            self.go_down(&request, PowerAction::Reboot, request.get_ref().mode() == reboot_request::Mode::Force)?;
+        Ok(Response::new(RebootResponse { messages: vec![Reboot { metadata: None, actor_id }] }))
+    }
+
+    /// To Talos, `force` means to skip the drain. There is none, and pods still stop gracefully.
+    async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
+        let actor_id = self.go_down(&request, PowerAction::PowerOff, false)?;
+        Ok(Response::new(ShutdownResponse { messages: vec![Shutdown { metadata: None, actor_id }] }))
+    }
+
+    type EventsStream = Replies<Event>;
+
+    async fn events(&self, request: Request<EventsRequest>) -> Reply<Replies<Event>> {
+        Ok(Response::new(self.events.subscribe(request.into_inner())))
+    }
+
+    async fn service_list(&self, _: Request<()>) -> Reply<ServiceListResponse> {
+        Ok(Response::new(ServiceListResponse { messages: vec![services::list(&self.store)] }))
+    }
+
+    async fn service_start(&self, request: Request<ServiceStartRequest>) -> Reply<ServiceStartResponse> {
+        let resp = self.order(&request, &request.get_ref().id, Order::Start).await?;
+        Ok(Response::new(ServiceStartResponse { messages: vec![ServiceStart { metadata: None, resp }] }))
+    }
+
+    async fn service_stop(&self, request: Request<ServiceStopRequest>) -> Reply<ServiceStopResponse> {
+        let resp = self.order(&request, &request.get_ref().id, Order::Stop).await?;
+        Ok(Response::new(ServiceStopResponse { messages: vec![ServiceStop { metadata: None, resp }] }))
+    }
+
+    async fn service_restart(&self, request: Request<ServiceRestartRequest>) -> Reply<ServiceRestartResponse> {
+        let resp = self.order(&request, &request.get_ref().id, Order::Restart).await?;
+        Ok(Response::new(ServiceRestartResponse { messages: vec![ServiceRestart { metadata: None, resp }] }))
+    }
+
+    type LogsStream = Replies<Data>;
+
+    async fn logs(&self, request: Request<LogsRequest>) -> Reply<Replies<Data>> {
+        streams::log(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn logs_containers(&self, _: Request<()>) -> Reply<LogsContainersResponse> {
+        let ids = self.logs.names();
+        Ok(Response::new(LogsContainersResponse { messages: vec![LogsContainer { metadata: None, ids }] }))
+    }
+
+    type DmesgStream = Replies<Data>;
+
+    async fn dmesg(&self, request: Request<DmesgRequest>) -> Reply<Replies<Data>> {
+        streams::kernel_log(request.into_inner()).map(Response::new)
+    }
+
+    type ReadStream = Replies<Data>;
+
+    async fn read(&self, request: Request<ReadRequest>) -> Reply<Replies<Data>> {
+        streams::file(&request.get_ref().path).await.map(Response::new)
+    }
+
+    type ImageListStream = Replies<ImageListResponse>;
+
+    async fn image_list(&self, request: Request<ImageListRequest>) -> Reply<Replies<ImageListResponse>> {
+        images::list(&self.store, request.get_ref().namespace()).await.map(Response::new)
+    }
+
+    async fn image_pull(&self, request: Request<ImagePullRequest>) -> Reply<ImagePullResponse> {
+        let reference = &request.get_ref().reference;
+        announce(&request, &format!("pull {reference:?}"))?;
+        images::containerd(&self.store).await?.pull(reference).await.map_err(failed)?;
+        Ok(Response::new(ImagePullResponse { messages: vec![ImagePull::default()] }))
+    }
+
+    async fn version(&self, _: Request<()>) -> Reply<VersionResponse> {
+        Ok(Response::new(VersionResponse { messages: vec![inventory::version()] }))
+    }
+
+    async fn hostname(&self, _: Request<()>) -> Reply<HostnameResponse> {
+        let hostname = sysinfo::System::host_name().unwrap_or_default();
+        Ok(Response::new(HostnameResponse { messages: vec![Hostname { metadata: None, hostname }] }))
+    }
+
+    async fn memory(&self, _: Request<()>) -> Reply<MemoryResponse> {
+        let meminfo = Some(inventory::memory().map_err(failed)?);
+        Ok(Response::new(MemoryResponse { messages: vec![Memory { metadata: None, meminfo }] }))
+    }
+}

@@ -1,0 +1,87 @@
+//! The gRPC services, on a socket that only apid can reach. apid has checked the caller's role.
+//!
+//! Wire types stay in this folder.
+
+mod events;
+mod health;
+mod images;
+mod inventory;
+mod machine;
+mod resources;
+mod services;
+mod streams;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::time::SystemTime;
+
+use anyhow::Context;
+use corten_api::Caller;
+use corten_api::cluster::cluster_service_server::ClusterServiceServer;
+use corten_api::corten::image_service_server::ImageServiceServer;
+use corten_api::cosi::state_server::StateServer;
+use corten_api::machine::machine_service_server::MachineServiceServer;
+use corten_api::storage::storage_service_server::StorageServiceServer;
+use corten_node::{accounts, paths};
+use futures_util::stream::BoxStream;
+use tokio::net::UnixListener;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Request, Response, Status};
+
+use crate::lifecycle::{Applier, Power};
+use crate::logs::Logs;
+use crate::runtime::Store;
+use crate::services::SupervisorHandle;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+#[derive(Clone)]
+pub struct Node {
+    store: Store,
+    logs: Logs,
+    supervisor: SupervisorHandle,
+    power: Power,
+    applier: Applier,
+    events: events::EventLog,
+}
+
+fn failed(error: impl Into<anyhow::Error>) -> Status {
+    Status::unknown(format!("{:#}", error.into()))
+}
+
+/// Records who asked for a change.
+fn announce<T>(request: &Request<T>, what: &str) -> Result<Caller, Status> {
+    let caller = Caller::from_metadata(request.metadata())?;
+    tracing::info!("{caller} asks to {what}");
+    Ok(caller)
+}
+
+fn timestamp(time: SystemTime) -> Option<prost_types::Timestamp> {
+    Some(time.into())
+}
+
+fn listen() -> std::io::Result<UnixListener> {
+    // The socket gets its name only with its final owner and mode.
+    let staged = format!("{}.new", paths::MACHINED_SOCKET);
+    let _ = fs::remove_file(&staged);
+    let listener = UnixListener::bind(&staged)?;
+    fs::set_permissions(&staged, Permissions::from_mode(0o660))?;
+    chown(&staged, None, Some(accounts::APID.id))?;
+    fs::rename(staged, paths::MACHINED_SOCKET)?;
+    Ok(listener)
+}
+
+/// Call it after every controller is spawned, so that all resource types are known.
+pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power: Power) -> anyhow::Result<()> {
+    resources::publish_definitions(&store);
+    let (applier, events) = (Applier::new(store.clone(), power.clone()), events::EventLog::record(&store));
+    let node = Node { store, logs, supervisor, power, applier, events };
+    let server = tonic::transport::Server::builder()
+        .add_service(MachineServiceServer::new(node.clone()))
+        .add_service(ClusterServiceServer::new(node.clone()))
+        .add_service(StorageServiceServer::new(node.clone()))
+        .add_service(ImageServiceServer::new(node.clone()))
+        .add_service(StateServer::new(node));
+    Ok(server.serve_with_incoming(UnixListenerStream::new(listen().context("listening for apid")?)).await?)
+}

@@ -1,0 +1,84 @@
+//! The files that one service reads, in memory and open to its user alone.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use corten_node::accounts::Account;
+use corten_pki::{Certificate, CertificateAuthority, Identity, LeafRequest};
+use sha2::{Digest, Sha256};
+
+const FOLDERS: &str = "/run/corten/services";
+
+/// Of every certificate that a node issues to itself. Each is renewed at half of it.
+pub const LEAF_LIFETIME: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// A certificate and its key share a file, so that nobody sees one renewed without the other.
+pub fn read_identity(path: &str) -> anyhow::Result<Identity> {
+    let pem = fs::read_to_string(path).with_context(|| format!("reading {path}"))?;
+    let key_start = pem.rfind("-----BEGIN").unwrap_or_default();
+    Ok(Identity::from_pem(&pem[..key_start], &pem[key_start..])?)
+}
+
+pub struct ServiceFolder {
+    path: String,
+    owner: u32,
+    digest: Sha256,
+}
+
+impl ServiceFolder {
+    pub fn open(service: &str, owner: Account) -> anyhow::Result<Self> {
+        let path = format!("{FOLDERS}/{service}");
+        private_folder(&path, owner)?;
+        Ok(Self { path, owner: owner.id, digest: Sha256::new() })
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}/{name}", self.path)
+    }
+
+    fn store(&self, name: &str, content: &[u8]) -> anyhow::Result<String> {
+        let path = self.path(name);
+        corten_node::fs::ensure(Path::new(&path), content, 0o400, Some(self.owner))?;
+        Ok(path)
+    }
+
+    /// Writes a file that the service reads only at its start, and returns its path.
+    pub fn file(&mut self, name: &str, content: impl AsRef<[u8]>) -> anyhow::Result<String> {
+        self.digest.update(Sha256::digest(content.as_ref()));
+        self.store(name, content.as_ref())
+    }
+
+    pub fn trusted<'a>(
+        &mut self,
+        name: &str,
+        cas: impl IntoIterator<Item = &'a Certificate>,
+    ) -> anyhow::Result<String> {
+        self.file(name, cas.into_iter().map(Certificate::pem).collect::<String>())
+    }
+
+    /// Keeps a certificate issued and fresh. etcd and Kubernetes reload theirs, so it is no cause to restart.
+    pub fn identity(&self, name: &str, ca: &CertificateAuthority, request: &LeafRequest) -> anyhow::Result<String> {
+        let (path, now) = (self.path(name), SystemTime::now());
+        if read_identity(&path).is_ok_and(|current| ca.suits(&current, request, now)) {
+            return Ok(path);
+        }
+        let issued = ca.issue(request, now).with_context(|| format!("issuing {path}"))?;
+        self.store(name, (issued.certificate.pem() + &issued.key.pem()).as_bytes())
+    }
+
+    /// For [`super::Program::files_digest`].
+    pub fn digest(self) -> String {
+        hex::encode(self.digest.finalize())
+    }
+}
+
+/// Makes a folder that only `owner` can enter.
+pub fn private_folder(path: &str, owner: Account) -> anyhow::Result<()> {
+    fs::create_dir_all(path)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o700)))
+        .and_then(|()| chown(path, Some(owner.id), Some(owner.id)))
+        .with_context(|| format!("preparing {path}"))
+}
