@@ -61,8 +61,8 @@ impl ModelDisk {
 
     /// The sector at the position, its number, and the part of it that `wanted` bytes cover.
     fn advance(&mut self, wanted: usize) -> ([u8; SECTOR], u64, std::ops::Range<usize>) {
-        let (number, start) = (self.position / SECTOR as u64, (self.position % SECTOR as u64) as u16);
-        let start = usize::from(start);
+        let number = self.position / SECTOR as u64;
+        let start = usize::try_from(self.position % SECTOR as u64).expect("less than a sector");
         let length = if self.position < self.size { wanted.min(SECTOR - start) } else { 0 };
         self.position += length as u64;
         let sector = self.unsynced.get(&number).or(self.durable.get(&number));
