@@ -41,9 +41,8 @@ async fn ensure(containerd: &Containerd, bundled: &BundledImage) -> anyhow::Resu
             let mut chunk = Vec::with_capacity(4 * CHUNK_BYTES);
             Ok((archive.read_buf(&mut chunk).await? > 0).then_some((chunk, archive)))
         });
-    containerd.import(chunks).await?;
-    for (label, value) in [PIN, WHOLE] {
-        containerd.label_image(&bundled.name, label, value).await?;
+    for image in containerd.import(chunks).await? {
+        containerd.add_labels(image, &[PIN, WHOLE]).await?;
     }
     Ok(())
 }

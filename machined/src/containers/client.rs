@@ -68,14 +68,11 @@ impl Containerd {
         Ok(self.images().await?.into_iter().map(with_size).collect())
     }
 
-    /// With `label` and `value` added.
-    pub(super) async fn label_image(&self, name: &str, label: &str, value: &str) -> anyhow::Result<()> {
-        let image = Image {
-            name: name.to_owned(),
-            labels: [(label.to_owned(), value.to_owned())].into(),
-            ..Default::default()
-        };
-        let update_mask = Some(prost_types::FieldMask { paths: vec![format!("labels.{label}")] });
+    /// It takes a whole record, since containerd crashes on one that has no target.
+    pub(super) async fn add_labels(&self, mut image: Image, labels: &[(&str, &str)]) -> anyhow::Result<()> {
+        image.labels.extend(labels.iter().map(|(label, value)| (label.to_string(), value.to_string())));
+        let paths = labels.iter().map(|(label, _)| format!("labels.{label}")).collect();
+        let update_mask = Some(prost_types::FieldMask { paths });
         let request = UpdateImageRequest { image: Some(image), update_mask, ..Default::default() };
         reply(ImagesClient::new(self.channel.clone()).update(for_pods(request)).await).map(drop)
     }
