@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use anyhow::{Context, Result, ensure};
 
 use super::life;
-use crate::harness::{Cluster, Env, Provisioner, expect_text, step};
+use crate::harness::{Cluster, Env, Program, Provisioner, expect_text, step};
 
 pub fn with_osctl(env: &Env, provisioner: Provisioner) -> Result<()> {
     env.with_cluster(provisioner, "--skip-config", |cluster| {
@@ -23,7 +23,11 @@ pub fn with_osctl(env: &Env, provisioner: Provisioner) -> Result<()> {
         })?;
         step("apply, bootstrap, health", || {
             let fingerprint = cluster.eventually(|| console_fingerprint(cluster))?;
-            cluster.osctl_insecure("apply-config -f controlplane.yaml --cert-fingerprint").arg(fingerprint).run()?;
+            cluster
+                .osctl_insecure("apply-config -f controlplane.yaml")
+                .arg("--cert-fingerprint")
+                .arg(fingerprint)
+                .run()?;
             cluster.eventually(|| cluster.osctl("bootstrap").run())?;
             cluster.wait_until_healthy()?;
             cluster.osctl("kubeconfig").arg(cluster.file("kubeconfig")).run()?;
@@ -63,17 +67,18 @@ fn console_fingerprint(cluster: &Cluster) -> Result<String> {
 fn maintenance_mode(cluster: &Cluster) -> Result<()> {
     cluster.osctl_insecure("version").prints(&["v1.12.6+corten."])?;
     cluster.osctl_insecure("get addresses").prints(&[&cluster.node().cluster_address])?;
-    cluster.osctl_insecure("get machineconfig").fails_with(&[])?;
+    cluster.osctl_insecure("get machineconfig").fails_with(&["os:admin"])?;
     cluster.osctl("bootstrap").fails_with(&["maintenance mode"])?;
     let wrong = format!("{}=", "A".repeat(43));
     cluster
-        .osctl_insecure("apply-config -f controlplane.yaml --cert-fingerprint")
+        .osctl_insecure("apply-config -f controlplane.yaml")
+        .arg("--cert-fingerprint")
         .arg(wrong)
-        .fails_with(&["fingerprint"])?;
+        .fails_with(&["not the one given"])?;
     Ok(())
 }
 
-fn refuse_invalid_config(cluster: &Cluster, osctl: impl Fn(&str) -> crate::harness::Program) -> Result<()> {
+fn refuse_invalid_config(cluster: &Cluster, osctl: impl Fn(&str) -> Program) -> Result<()> {
     let valid = cluster.env.read("controlplane.yaml")?;
     let mut lines: Vec<_> = valid.lines().map(str::to_owned).collect();
     let index = lines.iter().position(|line| line.trim() == "type: controlplane").context("the config has no type")?;

@@ -93,5 +93,5 @@ pub fn install_refuses_to_guess_or_destroy(env: &Env) -> Result<()> {
 fn apply(cluster: &Cluster, install: &Value) -> Program {
     let config = cluster.file("controlplane.yaml");
     let patch = json!({ "machine": { "install": install } });
-    cluster.osctl_insecure("apply-config -f").arg(config).arg("--config-patch").arg(patch.to_string())
+    cluster.osctl_insecure("apply-config").arg("-f").arg(config).arg("--config-patch").arg(patch.to_string())
 }

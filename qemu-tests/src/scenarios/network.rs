@@ -96,7 +96,7 @@ pub fn a_static_address_outlives_a_reboot(env: &Env) -> Result<()> {
             cluster.eventually(|| cluster.osctl_insecure("get addresses").prints(&[&leased]))
         })?;
         step("the config replaces it", || {
-            cluster.osctl_insecure("apply-config -f").arg(cluster.file("controlplane.yaml")).run()?;
+            cluster.osctl_insecure("apply-config").arg("-f").arg(cluster.file("controlplane.yaml")).run()?;
             cluster.eventually(is_static)
         })?;
         step("it is back after a reboot", || osctl("reboot").run().and_then(|_| cluster.eventually(is_static)))?;
