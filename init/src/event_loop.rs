@@ -63,7 +63,11 @@ impl EventLoop {
             }
             match self.schedule.next(now) {
                 Step::StartMachined => self.start_machined(),
-                Step::Shutdown(action) => return action,
+                Step::Shutdown(action) => {
+                    // It has finished or run out of time. It would outlast SIGTERM, and restart services.
+                    self.signal_machined(Signal::SIGKILL);
+                    return action;
+                }
                 Step::Wait(until) => self.wait(until.map_or(tick, |until| until.min(tick)) - now),
             }
             // Reaping comes first, so that the last request of a dead machined is read before a restart.
@@ -129,7 +133,8 @@ impl EventLoop {
         match InitRequest::decode(datagram)? {
             InitRequest::KeepPipe { name } => self.launcher.keep_pipe(name)?,
             InitRequest::Power { action, within_seconds } => {
-                self.schedule.request_power(action, Instant::now() + Duration::from_secs(within_seconds.into()));
+                self.schedule
+                    .machined_requests_power(action, Instant::now() + Duration::from_secs(within_seconds.into()));
             }
         }
         Ok(())
@@ -138,8 +143,12 @@ impl EventLoop {
     fn power_off(&mut self, reason: &str) {
         console::info(format_args!("{reason}"));
         self.schedule.request_power(PowerAction::PowerOff, Instant::now() + BUTTON_DEADLINE);
+        self.signal_machined(Signal::SIGTERM);
+    }
+
+    fn signal_machined(&self, signal: Signal) {
         if let Some(machined) = self.machined {
-            let _ = kill(machined, Signal::SIGTERM);
+            let _ = kill(machined, signal);
         }
     }
 }

@@ -26,21 +26,24 @@ pub struct Schedule {
     machined: Machined,
     short_runs: u32,
     power: Option<(PowerAction, Instant)>,
+    /// machined has recorded the shutdown, so a new one would carry it on and not start services.
+    resumable: bool,
 }
 
 impl Schedule {
     pub fn new(now: Instant) -> Self {
-        Self { machined: Machined::DueAt(now), short_runs: 0, power: None }
+        Self { machined: Machined::DueAt(now), short_runs: 0, power: None, resumable: false }
     }
 
     pub fn next(&self, now: Instant) -> Step {
+        let deadline = self.power.map(|(_, deadline)| deadline);
+        let can_finish =
+            matches!(self.machined, Machined::RunningSince(_)) || (self.resumable && !self.is_crash_looping());
         match (self.power, self.machined) {
-            (Some((_, deadline)), Machined::RunningSince(_)) if now < deadline => Step::Wait(Some(deadline)),
-            // A new machined would not know of the shutdown, and would start everything again.
-            (Some((action, _)), _) => Step::Shutdown(action),
-            (None, Machined::RunningSince(_)) => Step::Wait(None),
-            (None, Machined::DueAt(due)) if now < due => Step::Wait(Some(due)),
-            (None, Machined::DueAt(_)) => Step::StartMachined,
+            (Some((action, deadline)), _) if now >= deadline || !can_finish => Step::Shutdown(action),
+            (_, Machined::RunningSince(_)) => Step::Wait(deadline),
+            (_, Machined::DueAt(due)) if now < due => Step::Wait(Some(deadline.map_or(due, |end| end.min(due)))),
+            (_, Machined::DueAt(_)) => Step::StartMachined,
         }
     }
 
@@ -62,6 +65,11 @@ impl Schedule {
 
     pub fn is_crash_looping(&self) -> bool {
         self.short_runs >= 5
+    }
+
+    pub fn machined_requests_power(&mut self, action: PowerAction, deadline: Instant) {
+        self.resumable = true;
+        self.request_power(action, deadline);
     }
 
     /// The latest action and the earliest deadline hold.
@@ -110,12 +118,23 @@ mod tests {
     }
 
     #[test]
-    fn machined_is_not_restarted_during_a_shutdown() {
+    fn machined_is_not_restarted_for_a_shutdown_that_it_never_took_up() {
         let now = Instant::now();
         let mut schedule = Schedule::new(now);
         schedule.machined_started(now);
         schedule.request_power(PowerAction::Reboot, now + STEADY);
         schedule.machined_ended(now);
+        assert_eq!(schedule.next(now), Step::Shutdown(PowerAction::Reboot));
+    }
+
+    #[test]
+    fn machined_is_restarted_to_finish_its_shutdown_unless_it_keeps_crashing() {
+        let mut now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        schedule.machined_requests_power(PowerAction::Reboot, now + STEADY * 10);
+        while !schedule.is_crash_looping() {
+            delay_after_run(&mut schedule, &mut now, Duration::ZERO);
+        }
         assert_eq!(schedule.next(now), Step::Shutdown(PowerAction::Reboot));
     }
 }
