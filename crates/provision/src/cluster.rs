@@ -202,7 +202,7 @@ impl Cluster {
         self.node_folder(node).join("console.log")
     }
 
-    /// The image files of a node's disks, in the order in which it sees them.
+    /// The image files of a node's disks, the boot disk first.
     pub fn disks(&self, node: &Node) -> Vec<PathBuf> {
         match self.record.provisioner {
             ProvisionerKind::Qemu => qemu::disks(&self.record).map(|disk| self.node_folder(node).join(disk)).collect(),

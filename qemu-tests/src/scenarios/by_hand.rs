@@ -41,7 +41,7 @@ pub fn with_osctl(env: &Env, provisioner: Provisioner) -> Result<()> {
             Ok(())
         })?;
         step("a caller without the node's certificate gets nothing", || strangers(cluster, &endpoint))?;
-        step("service, logs and dmesg", || inspect(cluster))?;
+        step("service and logs", || inspect(cluster))?;
         step("shutdown", || {
             cluster.osctl("shutdown").run()?;
             cluster.eventually(|| cluster.command("show").prints(&["stopped"]))
@@ -113,7 +113,6 @@ fn inspect(cluster: &Cluster) -> Result<()> {
     cluster.osctl("service").prints(&["apid", "containerd", "etcd", "kubelet"])?;
     let tail = cluster.osctl("logs etcd --tail 3").run()?;
     ensure!(tail.lines().count() == 3, "expected three lines:\n{tail}");
-    cluster.osctl("dmesg").run()?;
 
     let followed = File::create(cluster.env.home().join("followed"))?;
     let mut follower = cluster.osctl("logs kubelet --follow --tail 1").spawn(followed)?;

@@ -71,17 +71,23 @@ pub fn install_refuses_to_guess_or_destroy(env: &Env) -> Result<()> {
         })?;
         let written = || disks.iter().map(|disk| Ok(disk.metadata()?.modified()?)).collect::<Result<Vec<_>>>();
         let before = written()?;
+        // The kernel probes disks in parallel, so either may be /dev/sda.
+        let first = json!({ "serial": "disk0" });
         let refusals = [
             ("an absent disk", json!({ "disk": "/dev/sdz" }), &["/dev/sdz", "/dev/sda", "/dev/sdb"][..]),
-            ("an ambiguous selector", json!({ "diskSelector": { "size": ">= 1GB" } }), &["/dev/sda", "/dev/sdb"]),
-            ("foreign data", json!({ "disk": "/dev/sda" }), &["/dev/sda", "wipe"]),
+            (
+                "an ambiguous selector",
+                json!({ "diskSelector": { "size": ">= 1GB" } }),
+                &["ambiguous", "/dev/sda", "/dev/sdb"],
+            ),
+            ("foreign data", json!({ "diskSelector": first }), &["holds", "wipe: true"]),
         ];
         for (case, install, reasons) in refusals {
             step(&format!("{case} is refused"), || apply(cluster, &install).fails_with(reasons))?;
         }
         ensure!(written()? == before, "a refused install wrote to a disk");
         step("with wipe: true it installs, and leaves the other disk alone", || {
-            apply(cluster, &json!({ "disk": "/dev/sda", "wipe": true })).run()?;
+            apply(cluster, &json!({ "diskSelector": first, "wipe": true })).run()?;
             cluster.eventually(|| cluster.osctl("service").within(Duration::from_secs(10)).prints(&["apid"]))?;
             cluster.eventually(|| partition_offset(&disks[0], Role::Ephemeral))?;
             ensure!(disks[1].metadata()?.blocks() == 0, "the other disk was written to");

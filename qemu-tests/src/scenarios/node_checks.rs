@@ -7,7 +7,7 @@ use crate::harness::{Cluster, Provisioner};
 
 /// Runs each script in the privileged pod. One `exec` serves for all, because each is slow under emulation.
 fn expect_on_host(cluster: &Cluster, checks: &[(&str, &str)]) -> Result<()> {
-    let script = checks.iter().map(|(claim, script)| format!("( {script} ) >&2 || echo 'not so: {claim}'\n"));
+    let script = checks.iter().map(|(claim, script)| format!("( {script} ) >&2 || echo \"not so: {claim}\"\n"));
     let finished = cluster.on_host(&script.collect::<String>()).succeed()?;
     ensure!(finished.stdout.is_empty(), "{}{}", finished.stdout, finished.stderr);
     Ok(())
