@@ -1,4 +1,4 @@
-//! The initrd. It is not compressed: under emulation, reading it is faster than unpacking it.
+//! The initrd. It is small, so it is not compressed.
 
 use std::io::Write;
 

@@ -19,8 +19,9 @@ pub fn write(folder: &Path, name: &str, boot_loader: &[u8], uki: &[u8], tools: &
     xorriso.current_dir(folder).args(["-no_rc", "-as", "mkisofs", "-V", iso::VOLUME_ID, "-o", name]);
     // Rock Ridge would record the host's owners and modes.
     xorriso.args(["--norock", "--set_all_file_dates", "2000010100000000"]);
-    // One FAT image is both the CD's boot image and the disk's EFI partition.
-    xorriso.args(["-append_partition", "2", "0xef", "esp.img", "-appended_part_as_gpt"]);
+    // One FAT image is both the CD's boot image and the disk's EFI partition. The table is an MBR:
+    // booted from a GPT partition, init would wait for a system disk that has it.
+    xorriso.args(["-append_partition", "2", "0xef", "esp.img"]);
     xorriso.args(["-e", "--interval:appended_partition_2:all::", "-no-emul-boot"]);
     // As a file, the catalogue would carry the time of the build.
     xorriso.arg("--boot-catalog-hide");
