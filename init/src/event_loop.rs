@@ -143,7 +143,7 @@ impl EventLoop {
     fn power_off(&mut self, reason: &str) {
         console::info(format_args!("{reason}"));
         self.schedule.request_power(PowerAction::PowerOff, Instant::now() + BUTTON_DEADLINE);
-        self.signal_machined(Signal::SIGTERM);
+        self.signal_machined(Signal::SIGPWR);
     }
 
     fn signal_machined(&self, signal: Signal) {

@@ -56,7 +56,8 @@ fn start_logging() -> anyhow::Result<Logs> {
 }
 
 async fn run() -> anyhow::Result<()> {
-    let mut power_button = signal(SignalKind::terminate())?;
+    // Not SIGTERM: a plain `kill` of machined must not power the machine off.
+    let mut power_button = signal(SignalKind::from_raw(nix::libc::SIGPWR))?;
     let logs = start_logging().context("starting the log store")?;
     tracing::info!("machined {} is starting", corten_node::VERSION);
 

@@ -1,6 +1,6 @@
 //! What machined asks of init: one JSON datagram each, with no reply.
 //!
-//! In the other direction, init sends machined `SIGTERM` when the power button is pressed.
+//! In the other direction, init sends machined `SIGPWR` when the power button is pressed.
 
 use std::io;
 use std::os::unix::net::UnixDatagram;

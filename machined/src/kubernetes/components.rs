@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use corten_pki::Secret;
 
+use super::leases::{ELECTED, LeasesFreed};
 use super::{KubernetesNode, api_server, controllers, kubelet};
 use crate::containers::{BundledImageStatus, Component, ComponentBinary};
 use crate::facts::{NoFacts, NodeFacts, bundle, kubernetes_config};
@@ -24,6 +25,9 @@ fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result
         ));
     };
     Ok(match component {
+        _ if ELECTED.contains(&component) && store.get::<LeasesFreed>(LeasesFreed::ID).is_none() => {
+            ServiceSpec::waiting("kube-apiserver to be ready")
+        }
         Component::ApiServer => api_server::service(node, binary)?.into(),
         Component::ControllerManager => controllers::controller_manager(node, binary)?.into(),
         Component::Scheduler => controllers::scheduler(node, binary)?.into(),
@@ -50,7 +54,7 @@ impl Controller for Components {
 
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ComponentBinary>().input::<BundledImageStatus>().input::<KubernetesNode>();
-        wiring.output::<ServiceSpec>();
+        wiring.input::<LeasesFreed>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {

@@ -7,6 +7,7 @@ mod controllers;
 mod credentials;
 mod dns;
 mod kubelet;
+mod leases;
 mod manifests;
 mod node;
 mod node_metadata;
@@ -22,6 +23,7 @@ use crate::services::SupervisorHandle;
 pub fn spawn(runtime: &Runtime, supervisor: SupervisorHandle) {
     runtime.spawn(components::Components);
     runtime.spawn(node::NodeWatch::new(supervisor));
+    runtime.spawn(leases::StaleLeases);
     runtime.spawn(node_metadata::NodeMetadata);
     runtime.spawn(manifests::Manifests::default());
     runtime.spawn(pod_network::PodNetwork::default());

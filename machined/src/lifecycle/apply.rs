@@ -186,10 +186,6 @@ impl Applier {
             _ if request.dry_run => "The config is valid. This was a dry run: nothing has changed.",
             ApplyMode::Staged => "The config is saved, and takes effect at the next boot.",
             ApplyMode::Reboot => {
-                // The node has an owner from now on, though it runs the config only after the reboot.
-                if is_first {
-                    self.store.put(ApiTrust::ID, trust);
-                }
                 self.power.begin(PowerAction::Reboot, false);
                 "The config is saved, and the node is rebooting into it."
             }

@@ -173,6 +173,7 @@ impl MachineService for Node {
     type ReadStream = Replies<Data>;
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<Replies<Data>> {
+        announce(&request, &format!("read {:?}", request.get_ref().path))?;
         streams::file(&request.get_ref().path).await.map(Response::new)
     }
 
