@@ -27,6 +27,8 @@ fn pod(namespace: &str, name: &str, script: &str) -> Value {
         "kind": "Pod",
         "metadata": { "namespace": namespace, "name": name, "labels": { "app": name } },
         "spec": {
+            // An unedited config keeps other pods off its control plane.
+            "tolerations": [{ "key": "node-role.kubernetes.io/control-plane", "operator": "Exists" }],
             "containers": [{
                 "name": name,
                 "image": BUSYBOX,

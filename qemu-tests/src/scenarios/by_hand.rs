@@ -154,9 +154,6 @@ pub fn with_talosctl(env: &Env, provisioner: Provisioner) -> Result<()> {
             cluster.kubectl(&format!("config set-cluster mine --server https://{}:6443", node.address)).run()?;
             cluster.kubectl("get nodes").prints(&[" Ready", "v1.34.3"])
         })?;
-        step("a pod reaches a Service by its name", || {
-            cluster.kubectl("taint nodes --all node-role.kubernetes.io/control-plane-").run()?;
-            life::run_pods(cluster)
-        })
+        step("a pod reaches a Service by its name", || life::run_pods(cluster))
     })
 }

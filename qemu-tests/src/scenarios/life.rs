@@ -8,6 +8,11 @@ use crate::harness::{Cluster, Env, Provisioner, expect_text, step};
 pub fn blank_machine_to_pod(env: &Env, provisioner: Provisioner) -> Result<()> {
     let is_vm = provisioner == Provisioner::Qemu;
     env.with_cluster(provisioner, if is_vm { "--iso" } else { "" }, |cluster| {
+        step("the lone control plane takes pods", || {
+            let taints = cluster.kubectl("get nodes -o jsonpath={.items[*].spec.taints}").run()?;
+            ensure!(!taints.contains("control-plane"), "the node has the taints {taints}");
+            Ok(())
+        })?;
         step("a pod reaches a Service by its name", || run_pods(cluster))?;
         step("a privileged pod starts", || cluster.start_privileged_pod())?;
         step("add-ons find their host paths", || node_checks::host_paths(cluster))?;
