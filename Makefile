@@ -10,10 +10,6 @@ ONLY ?=
 SEEDS ?= 0..40
 MINUTES ?= 30
 
-ifdef VERSION
-export CORTEN_VERSION := $(VERSION)
-endif
-
 PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpgv gpg gpg-agent \
 	iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler qemu-system-x86
 
@@ -31,7 +27,8 @@ export PATH := $(PATH):/usr/sbin:/sbin
 .PHONY: dist cluster test lint test-unit test-system test-vm bench soak clean packages build tools
 
 dist: build
-	'$(BIN)/image-build' build --binaries '$(BIN)' --out '$(OUT)' $(if $(FLAVOUR),--flavour '$(FLAVOUR)')
+	'$(BIN)/image-build' build --binaries '$(BIN)' --out '$(OUT)' $(if $(FLAVOUR),--flavour '$(FLAVOUR)') \
+		$(if $(VERSION),--version '$(VERSION)')
 	install -m 755 '$(BIN)/osctl' '$(OUT)/osctl'
 
 # A cluster of that name is kept, with its data, and powered on if it is off.

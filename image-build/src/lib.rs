@@ -11,6 +11,7 @@ mod kernel;
 mod output;
 mod parallel;
 mod root;
+mod signing;
 pub mod sources;
 pub mod spec;
 pub mod test_tools;

@@ -10,18 +10,14 @@ use image_build::sources::{Mirrors, Sources};
 use image_build::spec::Spec;
 use image_build::{image, test_tools};
 
-/// Builds Corten's disk image and ISO
+/// Builds Corten's disk image, ISO and upgrade file
 #[derive(Parser)]
 #[command(version = corten_node::VERSION)]
 enum Command {
-    /// Write corten-FLAVOUR.raw, .iso and .manifest.json
+    /// Write corten-FLAVOUR.raw, .iso, .upgrade and .manifest.json
     Build {
-        /// The folder with Corten's static init, machined, apid and pause
-        #[arg(long, value_name = "DIR")]
-        binaries: PathBuf,
-        /// The kind of machine: a file in rootfs/flavours
-        #[arg(long, default_value = "vm")]
-        flavour: String,
+        #[command(flatten)]
+        options: image::Options,
         #[command(flatten)]
         common: Common,
     },
@@ -41,6 +37,12 @@ struct Common {
     mirrors: Mirrors,
 }
 
+impl Common {
+    fn open(&self) -> Result<(Spec, Cache)> {
+        Ok((Spec::load(&self.rootfs)?, Cache::open(&Cache::default_folder()?)?))
+    }
+}
+
 fn main() -> ExitCode {
     match run(&Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
@@ -52,14 +54,17 @@ fn main() -> ExitCode {
 }
 
 fn run(command: &Command) -> Result<()> {
-    let (Command::Build { common, .. } | Command::TestTools(common)) = command;
-    let spec = Spec::load(&common.rootfs)?;
-    let cache = Cache::open(&Cache::default_folder()?)?;
-    let sources = Sources::new(&common.mirrors, &cache);
     match command {
-        Command::Build { binaries, flavour, .. } => {
-            image::build(&spec, &sources, &cache, flavour, binaries, &common.out)
+        Command::Build { options, common } => {
+            let (mut spec, cache) = common.open()?;
+            if let Some(version) = &options.kubernetes {
+                spec.packages.bundle_kubernetes(version)?;
+            }
+            image::build(&spec, &Sources::new(&common.mirrors, &cache), &cache, options, &common.out)
         }
-        Command::TestTools(_) => test_tools::write(&spec, &sources, &common.out),
+        Command::TestTools(common) => {
+            let (spec, cache) = common.open()?;
+            test_tools::write(&spec, &Sources::new(&common.mirrors, &cache), &common.out)
+        }
     }
 }

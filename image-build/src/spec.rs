@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +36,22 @@ pub struct Packages {
     pub tests: Selection,
     pub minor_versions: BTreeMap<String, String>,
     pub conda: BTreeMap<String, CondaPin>,
+    /// For each Kubernetes version besides the default, the pins that replace those in `conda`.
+    #[serde(default)]
+    other_kubernetes: BTreeMap<String, BTreeMap<String, CondaPin>>,
+}
+
+impl Packages {
+    pub fn bundle_kubernetes(&mut self, version: &str) -> Result<()> {
+        let version = version.trim_start_matches('v');
+        self.conda.extend(self.other_kubernetes.remove(version).unwrap_or_default());
+        let server = self.conda.get("kubernetes-server");
+        ensure!(
+            server.is_some_and(|pin| pin.file.starts_with(&format!("kubernetes-server-{version}-"))),
+            "Kubernetes {version:?} is not pinned; add its packages to [other-kubernetes] in rootfs/packages.toml"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Deserialize)]

@@ -23,7 +23,7 @@ use image_build::tools::Tools;
 use image_build::tree::files_under;
 use object::{Object, ObjectSection};
 
-const OUTPUTS: [&str; 3] = ["corten-vm.iso", "corten-vm.manifest.json", "corten-vm.raw"];
+const OUTPUTS: [&str; 4] = ["corten-vm.iso", "corten-vm.manifest.json", "corten-vm.raw", "corten-vm.upgrade"];
 
 /// A folder with four static programs in `bin`, each a little different.
 fn workspace() -> Result<tempfile::TempDir> {
@@ -78,7 +78,7 @@ fn other_tools_accept_the_images_and_a_second_build_matches() -> Result<()> {
     assert_eq!(files_under(&first)?, OUTPUTS.map(PathBuf::from));
     check_rebuild(folder)?;
 
-    let [iso, manifest, raw] = OUTPUTS.map(|name| first.join(name));
+    let [iso, manifest, raw, _] = OUTPUTS.map(|name| first.join(name));
     let manifest: serde_json::Value = serde_json::from_slice(&fs::read(manifest)?)?;
     let root_hash = manifest["rootHash"].as_str().unwrap();
     let root: corten_disk::Root = format!("{root_hash}:{}", manifest["rootSize"]).parse()?;

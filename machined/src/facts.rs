@@ -5,6 +5,8 @@ use std::sync::{Arc, LazyLock};
 
 use corten_config::{Config, ControlPlane, SubnetFilter};
 use corten_node::bundle::Bundle;
+pub use corten_node::image::ARCHITECTURE;
+use corten_node::image::Image;
 use corten_node::{cmdline, paths};
 use corten_pki::San;
 
@@ -12,9 +14,6 @@ use crate::machine_config::MachineConfig;
 use crate::network::{HostnameStatus, NodeAddress};
 use crate::runtime::{Store, Wiring};
 use crate::storage::VolumeStatus;
-
-/// As Go and OCI name it.
-pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 pub fn ephemeral_is_ready(store: &Store) -> bool {
     store.get::<VolumeStatus>(VolumeStatus::EPHEMERAL).is_some_and(|volume| volume.ready)
@@ -24,6 +23,17 @@ pub fn bundle() -> anyhow::Result<&'static Bundle> {
     static BUNDLE: LazyLock<std::io::Result<Bundle>> =
         LazyLock::new(|| Ok(serde_json::from_slice(&std::fs::read(paths::BUNDLE)?)?));
     BUNDLE.as_ref().map_err(|error| anyhow::anyhow!("reading {}: {error}", paths::BUNDLE))
+}
+
+pub fn image() -> anyhow::Result<&'static Image> {
+    static IMAGE: LazyLock<std::io::Result<Image>> =
+        LazyLock::new(|| Ok(serde_json::from_slice(&std::fs::read(paths::IMAGE)?)?));
+    IMAGE.as_ref().map_err(|error| anyhow::anyhow!("reading {}: {error}", paths::IMAGE))
+}
+
+/// The release that this node runs.
+pub fn version() -> &'static str {
+    image().map_or("unknown", |image| &image.version)
 }
 
 /// Every name and address by which this node may be called.

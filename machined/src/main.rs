@@ -59,7 +59,7 @@ async fn run() -> anyhow::Result<()> {
     // Not SIGTERM: a plain `kill` of machined must not power the machine off.
     let mut power_button = signal(SignalKind::from_raw(nix::libc::SIGPWR))?;
     let logs = start_logging().context("starting the log store")?;
-    tracing::info!("machined {} is starting", corten_node::VERSION);
+    tracing::info!("machined {} is starting", facts::version());
 
     let runtime = Runtime::default();
     let store = runtime.store();

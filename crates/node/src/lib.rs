@@ -7,14 +7,12 @@ pub mod api_identity;
 pub mod bundle;
 pub mod cmdline;
 pub mod fs;
+pub mod image;
 pub mod init_request;
 pub mod paths;
 
-/// This release. `make dist VERSION=x` overrides the one in `Cargo.toml`.
-pub const VERSION: &str = match option_env!("CORTEN_VERSION") {
-    Some(version) => version,
-    None => env!("CARGO_PKG_VERSION"),
-};
+/// The version of this source, and so the default for an image. A node's own is in its [`image::Image`].
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The environment variable, and its value, that tell init and machined they run in a sandbox.
 pub const SANDBOX_ENV: (&str, &str) = ("container", "corten");

@@ -6,6 +6,8 @@ pub const APID: &str = "/usr/bin/apid";
 /// The `PATH` of machined and of every service.
 pub const SEARCH_PATH: &str = "/usr/bin:/usr/sbin";
 
+/// Names the release; see [`crate::image::Image`].
+pub const IMAGE: &str = "/usr/share/corten/image.json";
 /// Describes what the image bundles; see [`crate::bundle::Bundle`].
 pub const BUNDLE: &str = "/usr/share/corten/bundle.json";
 /// The CNI plugins of the built-in pod network.

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use corten_node::bundle::{Bundle, BundledImage};
-use corten_node::{VERSION, accounts, paths};
+use corten_node::{accounts, image, paths};
 use serde_json::json;
 
 use self::oci::Image;
@@ -49,7 +49,13 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub fn gather(spec: &Spec, unpacked: &Unpacked, kernel: &Kernel, programs: &Programs) -> Result<Self> {
+    pub fn gather(
+        spec: &Spec,
+        unpacked: &Unpacked,
+        kernel: &Kernel,
+        programs: &Programs,
+        image: &image::Image,
+    ) -> Result<Self> {
         let mut base = kernel.root_modules.clone();
         unpacked.keep(&spec.packages.root, &mut base)?;
         add_layout(&mut base, &spec.layout)?;
@@ -62,7 +68,8 @@ impl Contents {
         top.add_program(paths::INIT, programs.init.clone())?;
         top.add_program(paths::MACHINED, programs.machined.clone())?;
         top.add_program(paths::APID, programs.apid.clone())?;
-        top.add_file("/usr/lib/os-release", os_release()?)?;
+        top.add_file("/usr/lib/os-release", os_release(&image.version))?;
+        top.add_file(paths::IMAGE, serde_json::to_vec_pretty(image)?)?;
         let upstream = |name| anyhow::Ok(version::upstream(&unpacked.get(name)?.0.version).to_owned());
         let bundle = Bundle {
             kubernetes: upstream("kubernetes-server")?,
@@ -84,11 +91,8 @@ impl Contents {
     }
 }
 
-pub fn os_release() -> Result<String> {
-    // The characters that os-release allows in a version, and those of Cargo's versions.
-    let allowed = |c: char| c.is_ascii_alphanumeric() || ".-_+~".contains(c);
-    ensure!(VERSION.starts_with(allowed) && VERSION.chars().all(allowed), "{VERSION:?} cannot be a version");
-    Ok(format!("NAME=Corten\nID=corten\nVERSION_ID=\"{VERSION}\"\nPRETTY_NAME=\"Corten {VERSION}\"\n"))
+pub fn os_release(version: &str) -> String {
+    format!("NAME=Corten\nID=corten\nVERSION_ID=\"{version}\"\nPRETTY_NAME=\"Corten {version}\"\n")
 }
 
 fn add_layout(tree: &mut Tree, layout: &Layout) -> Result<()> {

@@ -72,7 +72,8 @@ impl Controller for Console {
         let lines = lines(pass);
         let printable = |line: &String| line.replace(char::is_control, " ");
         let new = lines.iter().filter(|line| !self.shown.contains(line));
-        let text: String = new.map(|line| format!("[corten {}] {}\n", corten_node::VERSION, printable(line))).collect();
+        let text: String =
+            new.map(|line| format!("[corten {}] {}\n", crate::facts::version(), printable(line))).collect();
         self.shown = lines;
         if text.is_empty() {
             return Ok(());

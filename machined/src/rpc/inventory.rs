@@ -12,7 +12,7 @@ use crate::storage::{Disk, DiskType};
 pub fn version() -> Version {
     let platform = if corten_node::in_sandbox() { "container" } else { "metal" };
     let version = VersionInfo {
-        tag: format!("{}{}", corten_api::VERSION_TAG_PREFIX, corten_node::VERSION),
+        tag: format!("{}{}", corten_api::VERSION_TAG_PREFIX, crate::facts::version()),
         os: "linux".to_owned(),
         arch: crate::facts::ARCHITECTURE.to_owned(),
         ..Default::default()
