@@ -35,6 +35,7 @@ pub struct Method {
 
 const ADMIN: &[Role] = &[Role::Admin];
 const OPERATOR: &[Role] = &[Role::Admin, Role::Operator];
+const BACKUP: &[Role] = &[Role::Admin, Role::Operator, Role::EtcdBackup];
 const READER: &[Role] = &[Role::Admin, Role::Operator, Role::Reader];
 
 const fn method(path: &'static str, roles: &'static [Role], replies: Replies) -> Method {
@@ -44,6 +45,7 @@ const fn method(path: &'static str, roles: &'static [Role], replies: Replies) ->
 /// machined itself keeps sensitive resources from all but admins.
 pub const METHODS: &[Method] = &[
     method("/cluster.ClusterService/HealthCheck", READER, Replies::Stream),
+    method("/corten.v1.EtcdService/SaveSnapshot", OPERATOR, Replies::Envelope),
     method("/corten.v1.ImageService/Import", ADMIN, Replies::Envelope),
     method("/cosi.resource.State/Get", READER, Replies::Bare).also_in_maintenance(),
     method("/cosi.resource.State/List", READER, Replies::BareStream).also_in_maintenance(),
@@ -51,6 +53,7 @@ pub const METHODS: &[Method] = &[
     method("/machine.MachineService/ApplyConfiguration", ADMIN, Replies::Envelope).also_in_maintenance(),
     method("/machine.MachineService/Bootstrap", ADMIN, Replies::Envelope),
     method("/machine.MachineService/Dmesg", READER, Replies::Stream),
+    method("/machine.MachineService/EtcdSnapshot", BACKUP, Replies::Stream),
     method("/machine.MachineService/Events", READER, Replies::Stream),
     method("/machine.MachineService/Hostname", READER, Replies::Envelope).also_in_maintenance(),
     method("/machine.MachineService/ImageList", READER, Replies::Stream),

@@ -1,6 +1,6 @@
 //! HTTP to the services of this node, on loopback.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -14,6 +14,8 @@ use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use crate::services::read_identity;
 use crate::task::OwnedTask;
@@ -32,29 +34,36 @@ pub struct ClientFiles {
 }
 
 impl ClientFiles {
-    fn connector(&self) -> anyhow::Result<tokio_rustls::TlsConnector> {
+    /// `protocol` is what ALPN names.
+    pub async fn connect(&self, address: SocketAddr, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
+        let stream = dial(address).await?;
         let mut roots = rustls::RootCertStore::empty();
         for certificate in Certificate::all_from_pem(std::fs::read(&self.trusted)?)? {
             roots.add(certificate.to_rustls())?;
         }
         let identity = read_identity(&self.identity)?;
-        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_client_auth_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
-        Ok(Arc::new(config).into())
+        let mut config =
+            rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()?
+                .with_root_certificates(roots)
+                .with_client_auth_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
+        config.alpn_protocols = vec![protocol.to_vec()];
+        Ok(TlsConnector::from(Arc::new(config)).connect(address.ip().into(), stream).await?)
     }
+}
+
+async fn dial(address: SocketAddr) -> anyhow::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await.context("connecting")?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }
 
 impl Endpoint {
     pub async fn connect(&self) -> anyhow::Result<Connection> {
-        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await.context("connecting")?;
-        stream.set_nodelay(true)?;
+        let address = (Ipv4Addr::LOCALHOST, self.port).into();
         match &self.tls {
-            Some(files) => {
-                Connection::over(files.connector()?.connect(Ipv4Addr::LOCALHOST.into(), stream).await?).await
-            }
-            None => Connection::over(stream).await,
+            Some(files) => Connection::over(files.connect(address, b"http/1.1").await?).await,
+            None => Connection::over(dial(address).await?).await,
         }
     }
 }

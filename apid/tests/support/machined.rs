@@ -128,6 +128,7 @@ fn data(bytes: impl Into<Vec<u8>>) -> Data {
 #[tonic::async_trait]
 impl MachineService for Mock {
     type DmesgStream = Items<Data>;
+    type EtcdSnapshotStream = Items<Data>;
     type EventsStream = Items<Event>;
     type ImageListStream = Items<ImageListResponse>;
     type KubeconfigStream = Items<Data>;
@@ -158,6 +159,10 @@ impl MachineService for Mock {
             return Err(Status::already_exists("etcd already has data"));
         }
         envelope!(BootstrapResponse, Bootstrap {})
+    }
+
+    async fn etcd_snapshot(&self, _: Request<EtcdSnapshotRequest>) -> Reply<Items<Data>> {
+        items(vec![data([0; 512]), data([0; 32])], false)
     }
 
     async fn dmesg(&self, request: Request<DmesgRequest>) -> Reply<Items<Data>> {

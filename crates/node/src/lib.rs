@@ -6,6 +6,7 @@ pub mod accounts;
 pub mod api_identity;
 pub mod bundle;
 pub mod cmdline;
+pub mod etcd_snapshot;
 pub mod fs;
 pub mod image;
 pub mod init_request;

@@ -9,7 +9,7 @@ use corten_node::accounts;
 use serde::{Deserialize, Serialize};
 
 use super::DATA;
-use crate::facts::NodeFacts;
+use crate::facts::{NodeFacts, kubernetes_config};
 use crate::runtime::{Definition, Resource, Store};
 use crate::services::private_folder;
 
@@ -41,6 +41,12 @@ impl Membership {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             stored => Self::decode(&stored?).map(Some).with_context(|| format!("reading {}", path().display())),
         }
+    }
+
+    /// Whether this node is a member and its config has it run etcd.
+    pub(super) fn is_active(store: &Store) -> anyhow::Result<bool> {
+        let is_control_plane = kubernetes_config(store).is_some_and(|active| active.config.control_plane.is_some());
+        Ok(is_control_plane && Self::load()?.is_some())
     }
 
     fn decode(stored: &[u8]) -> anyhow::Result<Self> {

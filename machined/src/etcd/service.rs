@@ -26,6 +26,10 @@ pub fn client_files(folder: &mut ServiceFolder, etcd: &Etcd, name: &str) -> anyh
     })
 }
 
+pub(super) fn own_files(etcd: &Etcd) -> anyhow::Result<ClientFiles> {
+    client_files(&mut ServiceFolder::open("machined", accounts::ROOT)?, etcd, "machined")
+}
+
 fn service(node: &NodeFacts, membership: &Membership) -> anyhow::Result<Service> {
     let etcd = &node.control_plane.etcd;
     let mut folder = ServiceFolder::open(SERVICE, accounts::ETCD)?;
@@ -59,10 +63,9 @@ fn service(node: &NodeFacts, membership: &Membership) -> anyhow::Result<Service>
     let mut program = Program::new("/usr/bin/etcd", Privileges::of(accounts::ETCD, &[]), 192);
     program.args = flags.with_extra(&etcd.extra_args);
     program.files_digest = folder.digest();
-    let own_files = client_files(&mut ServiceFolder::open("machined", accounts::ROOT)?, etcd, "machined")?;
     Ok(Service::new(
         program,
-        Probe::Http { endpoint: Endpoint { port: CLIENT_PORT, tls: Some(own_files) }, path: "/health" },
+        Probe::Http { endpoint: Endpoint { port: CLIENT_PORT, tls: Some(own_files(etcd)?) }, path: "/health" },
     ))
 }
 

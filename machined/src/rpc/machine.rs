@@ -106,6 +106,13 @@ impl MachineService for Node {
         }
     }
 
+    type EtcdSnapshotStream = Replies<Data>;
+
+    async fn etcd_snapshot(&self, request: Request<EtcdSnapshotRequest>) -> Reply<Replies<Data>> {
+        announce(&request, "get a snapshot of etcd")?;
+        super::etcd::snapshot(&self.store).await.map(Response::new)
+    }
+
     type KubeconfigStream = Replies<Data>;
 
     async fn kubeconfig(&self, request: Request<()>) -> Reply<Replies<Data>> {

@@ -2,6 +2,7 @@
 //!
 //! Wire types stay in this folder.
 
+mod etcd;
 mod events;
 mod health;
 mod images;
@@ -18,6 +19,7 @@ use std::time::SystemTime;
 use anyhow::Context;
 use corten_api::Caller;
 use corten_api::cluster::cluster_service_server::ClusterServiceServer;
+use corten_api::corten::etcd_service_server::EtcdServiceServer;
 use corten_api::corten::image_service_server::ImageServiceServer;
 use corten_api::cosi::state_server::StateServer;
 use corten_api::machine::machine_service_server::MachineServiceServer;
@@ -79,6 +81,7 @@ pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power
     let node = Node { store, logs, supervisor, power, applier, events };
     let server = tonic::transport::Server::builder()
         .add_service(MachineServiceServer::new(node.clone()))
+        .add_service(EtcdServiceServer::new(node.clone()))
         .add_service(ClusterServiceServer::new(node.clone()))
         .add_service(StorageServiceServer::new(node.clone()))
         .add_service(ImageServiceServer::new(node.clone()))

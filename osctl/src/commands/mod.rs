@@ -3,6 +3,7 @@
 pub mod apply_config;
 pub mod bootstrap;
 pub mod config;
+mod etcd;
 mod get;
 pub mod health;
 mod image;
@@ -32,6 +33,9 @@ pub enum Command {
     /// Fetch an admin's kubeconfig from a control plane
     #[command(after_help = "Examples:\n  osctl kubeconfig -n 10.0.0.2\n  osctl kubeconfig -n 10.0.0.2 ./kubeconfig")]
     Kubeconfig(kubeconfig::Args),
+    /// Back up etcd
+    #[command(subcommand, after_help = "Example:\n  osctl etcd snapshot -n 10.0.0.2 etcd.db")]
+    Etcd(etcd::Command),
     /// Show the versions of osctl and of nodes
     #[command(after_help = "Example:\n  osctl version -n 10.0.0.2")]
     Version(version::Args),
@@ -64,6 +68,7 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Bootstrap => bootstrap::run(options).await,
         Command::Health(args) => health::run(options, args).await,
         Command::Kubeconfig(args) => kubeconfig::run(options, args).await,
+        Command::Etcd(command) => etcd::run(options, command).await,
         Command::Version(args) => version::run(options, args).await,
         Command::Get(args) => get::run(options, args).await,
         Command::Service(args) => service::run(options, args).await,
