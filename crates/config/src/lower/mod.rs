@@ -8,6 +8,7 @@ mod control_plane;
 mod install;
 mod machine;
 mod network;
+mod registry;
 mod values;
 
 pub use cluster::parse_endpoint;
@@ -63,6 +64,7 @@ fn config(documents: &Documents) -> Option<Config> {
     let cluster = cluster::cluster(&main.get("cluster"));
     let machine = machine::machine(&main.get("machine"), cluster.as_ref());
     let network = network::network(&main.get("machine"), documents);
+    let registries = registry::registries(&main.get("machine.registries"), documents);
     let control_plane = match machine_type? {
         MachineType::ControlPlane => Some(control_plane::control_plane(&main, cluster.as_ref())?),
         MachineType::Worker => {
@@ -71,7 +73,7 @@ fn config(documents: &Documents) -> Option<Config> {
         }
     };
     let kubernetes_enabled = documents.of_kind("KubernetesConfig").all(|it| it.get("enabled").boolean() != Some(false));
-    Some(Config { machine: machine?, network, cluster: cluster?, control_plane, kubernetes_enabled })
+    Some(Config { machine: machine?, network, registries, cluster: cluster?, control_plane, kubernetes_enabled })
 }
 
 fn machine_type(cursor: &Cursor) -> Option<MachineType> {

@@ -6,6 +6,7 @@ mod cluster;
 mod image;
 mod machine;
 mod network;
+mod registry;
 
 use std::collections::BTreeMap;
 
@@ -13,6 +14,7 @@ pub use cluster::*;
 pub use image::*;
 pub use machine::*;
 pub use network::*;
+pub use registry::*;
 
 /// Command-line flags by name, without the leading `--`.
 pub type Args = BTreeMap<String, String>;
@@ -24,6 +26,7 @@ pub type Object = serde_json::Map<String, serde_json::Value>;
 pub struct Config {
     pub machine: Machine,
     pub network: Network,
+    pub registries: Registries,
     pub cluster: Cluster,
     /// `None` on a worker.
     pub control_plane: Option<ControlPlane>,

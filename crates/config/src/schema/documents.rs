@@ -1,7 +1,7 @@
 //! The kinds of document that a config may hold.
 
 use super::cluster::CLUSTER;
-use super::machine::{MACHINE, NO_EXTENSIONS, NO_REGISTRY_SETTINGS, NO_TIME_SYNC, REGISTRY_AUTH, REGISTRY_TLS};
+use super::machine::{MACHINE, NO_EXTENSIONS, NO_TIME_SYNC, REGISTRY_AUTH, REGISTRY_TLS};
 use super::network::{BOND_MODES, BOND_SHARED, DHCP, LINK, NO_LINK, NO_VIP, WIREGUARD_PEER};
 use super::storage::{NO_VOLUME, VOLUME};
 use super::{Field, Kind, Shape, choice, flag, key, number, port, record, records, text, texts};
@@ -62,13 +62,13 @@ pub static KINDS: &[Kind] = &[
     talos(document!("SwapVolumeConfig", VOLUME).later_so(NO_VOLUME)),
     talos(document!("ExistingVolumeConfig", EXISTING_VOLUME).later_so(NO_VOLUME)),
     talos(document!("ZswapConfig", &[key("maxPoolPercent", Shape::Integer(100)), flag("shrinkerEnabled")]).later()),
-    talos(document!("RegistryMirrorConfig", REGISTRY_MIRROR).later_so(NO_REGISTRY_SETTINGS)),
-    talos(document!("RegistryAuthConfig", &[text("name")], REGISTRY_AUTH).later_so(NO_REGISTRY_SETTINGS)),
-    talos(document!("RegistryTLSConfig", &[text("name")], REGISTRY_TLS).later_so(NO_REGISTRY_SETTINGS)),
+    talos(document!("RegistryMirrorConfig", REGISTRY_MIRROR)),
+    talos(document!("RegistryAuthConfig", &[text("name")], REGISTRY_AUTH)),
+    talos(document!("RegistryTLSConfig", &[text("name")], REGISTRY_TLS)),
     talos(document!("EventSinkConfig", &[text("endpoint")]).later()),
     talos(document!("KmsgLogConfig", &[text("name"), text("url")]).later()),
     talos(document!("WatchdogTimerConfig", &[text("device"), text("timeout")]).later()),
-    talos(document!("TrustedRootsConfig", &[text("name"), text("certificates")]).later()),
+    talos(document!("TrustedRootsConfig", &[text("name"), text("certificates")])),
     talos(document!("PCIDriverRebindConfig", &[text("name"), text("targetDriver")]).later()),
     talos(document!("OOMConfig", OOM).never("only the kernel ends processes for lack of memory")),
     talos(document!("ExtensionServiceConfig", EXTENSION_SERVICE).never(NO_EXTENSIONS)),

@@ -5,7 +5,6 @@ use super::storage::{DISKS, SYSTEM_DISK_ENCRYPTION};
 use super::{Field, Shape, choice, flag, key, key_pair, number, object, port, record, records, text, text_map, texts};
 
 pub(super) const NO_TIME_SYNC: &str = "the clock is not synchronised";
-pub(super) const NO_REGISTRY_SETTINGS: &str = "images are pulled directly and anonymously";
 pub(super) const NO_EXTENSIONS: &str = "Talos system extensions do not run on Corten";
 const UEFI_ONLY: &str = "Corten boots through UEFI and systemd-boot only";
 
@@ -112,8 +111,7 @@ const REGISTRY: Field =
     record!("", key("tls", Shape::Record(&[REGISTRY_TLS])), key("auth", Shape::Record(&[REGISTRY_AUTH])));
 
 const REGISTRIES: Field =
-    record!("registries", key("mirrors", Shape::Map(&MIRROR.shape)), key("config", Shape::Map(&REGISTRY.shape)))
-        .later_so(NO_REGISTRY_SETTINGS);
+    record!("registries", key("mirrors", Shape::Map(&MIRROR.shape)), key("config", Shape::Map(&REGISTRY.shape)));
 
 const FEATURES: Field = record!(
     "features",
