@@ -90,13 +90,19 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    pub fn is(error: &anyhow::Error, status: StatusCode) -> bool {
+        error.downcast_ref::<Self>().is_some_and(|refusal| refusal.status == status)
+    }
+
     fn new(status: StatusCode, body: &[u8]) -> Self {
         let text = String::from_utf8_lossy(body);
         // Kubernetes lists every health check, and marks those that fail.
         let failing: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
-        let message = serde_json::from_str::<serde_json::Value>(&text)
-            .ok()
-            .and_then(|json| Some(json["message"].as_str()?.to_owned()));
+        let json = serde_json::from_str::<serde_json::Value>(&text).unwrap_or_default();
+        // A refused eviction names its budget only among the causes.
+        let cause =
+            json["details"]["causes"][0]["message"].as_str().filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
+        let message = cause.or(json["message"].as_str()).map(str::to_owned);
         let detail =
             message.unwrap_or_else(|| if failing.is_empty() { text.trim().to_owned() } else { failing.join(", ") });
         Self { status, detail: detail.chars().take(300).collect() }

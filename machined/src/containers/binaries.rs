@@ -1,82 +1,35 @@
 //! Which binary each Kubernetes component runs: the bundled one, or the one in the image that the
 //! config names. Nothing is ever substituted.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use corten_config::{Config, ImageRef, StockImage};
+use corten_config::{Config, ImageRef};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use serde::Serialize;
-use sha2::{Digest, Sha256};
+use tokio::task::spawn_blocking;
 
-use super::{Containerd, SERVICE};
+use super::component::{read_record, write_record};
+use super::{BinaryStore, Component, Containerd, DefaultVersions, SERVICE};
 use crate::facts::{bundle, ephemeral_is_ready, kubernetes_config};
 use crate::machine_config::MachineConfig;
-use crate::runtime::{Controller, Definition, Pass, Resource, Wiring};
+use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
 use crate::services::{ServiceStatus, is_ready};
 use crate::storage::VolumeStatus;
 
-/// A folder per image reference. The last part is the format's version.
-const EXTRACTED: &str = "/var/lib/corten/binaries/v1";
 /// Where the Kubernetes images keep their binary.
 const IN_IMAGE: &str = "usr/local/bin";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Component {
-    ApiServer,
-    ControllerManager,
-    Scheduler,
-    Kubelet,
-    Proxy,
-}
-
-impl Component {
-    pub const ALL: [Self; 5] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler, Self::Kubelet, Self::Proxy];
-
-    /// Of its binary and of its service.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::ApiServer => "kube-apiserver",
-            Self::ControllerManager => "kube-controller-manager",
-            Self::Scheduler => "kube-scheduler",
-            Self::Kubelet => "kubelet",
-            Self::Proxy => "kube-proxy",
-        }
-    }
-
-    pub fn is_enabled(self, config: &Config) -> bool {
-        let control_plane = config.control_plane.as_ref();
-        config.kubernetes_enabled
-            && match self {
-                Self::ApiServer => control_plane.is_some(),
-                Self::ControllerManager => control_plane.is_some_and(|plane| !plane.controller_manager.disabled),
-                Self::Scheduler => control_plane.is_some_and(|plane| !plane.scheduler.disabled),
-                Self::Kubelet => true,
-                Self::Proxy => !config.cluster.proxy.disabled,
-            }
-    }
-
-    /// The image to take the binary from, unless the config means the bundle.
-    pub fn image_to_pull<'a>(self, config: &'a Config, bundled_version: &str) -> Option<&'a ImageRef> {
-        let control_plane = config.control_plane.as_ref();
-        let (image, stock) = match self {
-            Self::ApiServer => (&control_plane?.api_server.image, StockImage::ApiServer),
-            Self::ControllerManager => (&control_plane?.controller_manager.image, StockImage::ControllerManager),
-            Self::Scheduler => (&control_plane?.scheduler.image, StockImage::Scheduler),
-            Self::Kubelet => (&config.machine.kubelet.image, StockImage::Kubelet),
-            Self::Proxy => (&config.cluster.proxy.image, StockImage::Proxy),
-        };
-        image.as_ref().filter(|image| self.is_enabled(config) && !image.is_stock(stock, bundled_version))
-    }
-}
+/// The images that were in use at the latest changes of the boot slot, oldest first.
+const RETAINED: &str = "retained.json";
+/// An upgrade, and the rollback that returns to the config from before it.
+const RETAINED_SETS: usize = 2;
 
 /// The id is the component's name.
 #[derive(Clone, PartialEq, Serialize)]
 pub struct ComponentBinary {
-    /// `None` for the bundle.
-    pub image: Option<String>,
+    pub image: String,
     /// `None` until the image is pulled.
     pub path: Option<String>,
 }
@@ -86,79 +39,140 @@ impl Resource for ComponentBinary {
         .columns(&[("Image", "{.image}"), ("Path", "{.path}")]);
 }
 
-fn copy_out(layers: &[PathBuf], name: &str, destination: &Path) -> anyhow::Result<()> {
+fn open_in_image(layers: &[PathBuf], name: &str) -> anyhow::Result<File> {
+    let (path, flags) = (format!("{IN_IMAGE}/{name}"), OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK);
     for layer in layers {
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
         // A link in the image must not lead to a file of the node.
-        let mut binary = match openat2(
-            File::open(layer)?,
-            format!("{IN_IMAGE}/{name}"),
-            flags,
-            Mode::empty(),
-            ResolveFlags::IN_ROOT,
-        ) {
+        let binary = match openat2(File::open(layer)?, &path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
             Err(rustix::io::Errno::NOENT) => continue,
             opened => File::from(opened?),
         };
-        ensure!(binary.metadata()?.is_file(), "/{IN_IMAGE}/{name} in the image is not a file");
-        let staged = destination.with_added_extension("partial");
-        fs::create_dir_all(destination.parent().context("no folder")?)?;
-        let mut copy = File::create(&staged)?;
-        std::io::copy(&mut binary, &mut copy)?;
-        copy.set_permissions(Permissions::from_mode(0o755))?;
-        copy.sync_all()?;
-        return Ok(fs::rename(staged, destination)?);
+        ensure!(binary.metadata()?.is_file(), "/{path} in the image is not a file");
+        return Ok(binary);
     }
-    bail!("the image has no /{IN_IMAGE}/{name}")
+    bail!("the image has no /{path}")
 }
 
-async fn extract(image: &str, name: &'static str, destination: PathBuf) -> anyhow::Result<()> {
-    let containerd = Containerd::connect().await?;
-    if containerd.snapshot_of(image).await?.is_none() {
-        containerd.pull(image).await.context("pulling it (without a registry, use `osctl image import`)")?;
+/// The binary's path, if the node has it.
+async fn find(component: Component, image: &ImageRef) -> anyhow::Result<Option<String>> {
+    if let Some(bundled) = component.bundled(image)? {
+        return Ok(Some(bundled));
     }
-    let layers = containerd.layers(containerd.snapshot_of(image).await?.context("it is gone again")?).await?;
-    tokio::task::spawn_blocking(move || copy_out(&layers, name, &destination)).await?
+    let image = image.to_string();
+    Ok(spawn_blocking(move || BinaryStore::of(component.name()).verified(&image)).await?)
 }
 
-pub struct Binaries;
+async fn extract(component: Component, image: &ImageRef) -> anyhow::Result<String> {
+    let (containerd, name, image) = (Containerd::connect().await?, component.name(), image.to_string());
+    if containerd.snapshot_of(&image).await?.is_none() {
+        containerd.pull(&image).await.context("pulling it (without a registry, use `osctl image import`)")?;
+    }
+    let layers = containerd.layers(containerd.snapshot_of(&image).await?.context("it is gone again")?).await?;
+    spawn_blocking(move || BinaryStore::of(name).add(&image, open_in_image(&layers, name)?)).await?
+}
+
+/// Whether using the image takes a registry.
+pub async fn needs_pull(component: Component, image: &ImageRef) -> anyhow::Result<bool> {
+    let name = image.to_string();
+    let is_imported = async { Containerd::connect().await.ok()?.snapshot_of(&name).await.ok()? };
+    let is_here = component.bundled(image)?.is_some() || BinaryStore::of(component.name()).contains(&name);
+    Ok(!is_here && is_imported.await.is_none())
+}
+
+pub async fn pull_warnings(config: &Config) -> anyhow::Result<Vec<String>> {
+    let (defaults, bundled, mut warnings) = (DefaultVersions::load()?, &bundle()?.kubernetes, Vec::new());
+    for component in Component::enabled(config) {
+        let image = component.image(config, &defaults);
+        if needs_pull(component, &image).await? {
+            warnings
+                .push(format!("{image} is not bundled and will be pulled; this image bundles Kubernetes {bundled}"));
+        }
+    }
+    Ok(warnings)
+}
+
+/// Makes the Kubernetes that runs now available to whichever OS image boots next, without a registry.
+/// CoreDNS needs nothing: containerd keeps each bundled image pinned.
+pub async fn retain_binaries(store: &Store) -> anyhow::Result<()> {
+    let Some(active) = kubernetes_config(store).filter(|_| ephemeral_is_ready(store)) else { return Ok(()) };
+    let retain = move || {
+        let (defaults, mut in_use) = (DefaultVersions::load()?, Vec::new());
+        for component in Component::enabled(&active.config) {
+            let image = component.image(&active.config, &defaults);
+            if let Some(bundled) = component.bundled(&image)? {
+                BinaryStore::of(component.name()).add(&image.to_string(), File::open(bundled)?)?;
+            }
+            in_use.push(image.to_string());
+        }
+        let mut sets: Vec<Vec<String>> = read_record(RETAINED)?.unwrap_or_default();
+        sets.retain(|set| *set != in_use);
+        sets.push(in_use);
+        write_record(RETAINED, &sets.split_off(sets.len().saturating_sub(RETAINED_SETS)))
+    };
+    spawn_blocking(retain).await?.context("keeping the Kubernetes binaries")
+}
+
+fn collect(in_use: &[(Component, ImageRef)]) -> anyhow::Result<()> {
+    let retained: Vec<Vec<String>> = read_record(RETAINED)?.unwrap_or_default();
+    for (component, image) in in_use {
+        let image = image.to_string();
+        BinaryStore::of(component.name()).collect(retained.iter().flatten().chain([&image]).map(String::as_str))?;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+pub struct Binaries {
+    collected_for: Vec<(Component, ImageRef)>,
+}
 
 impl Controller for Binaries {
     const NAME: &'static str = "kubernetes-binaries";
 
     fn wire(wiring: &Wiring) {
-        wiring.input::<MachineConfig>().input::<VolumeStatus>().input::<ServiceStatus>().output::<ComponentBinary>();
+        wiring.input::<MachineConfig>().input::<VolumeStatus>().input::<ServiceStatus>();
+        wiring.output::<ComponentBinary>().output::<DefaultVersions>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
         let Some(active) = kubernetes_config(pass).filter(|_| ephemeral_is_ready(pass)) else { return Ok(()) };
+        if DefaultVersions::current(pass).is_none() {
+            let store = pass.clone();
+            spawn_blocking(move || DefaultVersions::load()?.record(&store)).await??;
+        }
+        let defaults = DefaultVersions::current(pass).context("no default versions")?;
+        let wanted: Vec<_> =
+            Component::enabled(&active.config).map(|it| (it, it.image(&active.config, &defaults))).collect();
+
         // Every status first: a slow pull must not hold back a component that needs none.
         let mut to_pull = Vec::new();
-        for component in Component::ALL {
-            let name = component.name();
-            let image = component.image_to_pull(&active.config, &bundle()?.kubernetes).map(ToString::to_string);
-            let path = match &image {
-                Some(image) => format!("{EXTRACTED}/{}/{name}", hex::encode(Sha256::digest(image))),
-                None => format!("/usr/bin/{name}"),
+        for (component, image) in &wanted {
+            let known = pass.get::<ComponentBinary>(component.name()).filter(|it| it.image == image.to_string());
+            let path = match known.and_then(|known| known.path.clone()) {
+                None => find(*component, image).await?,
+                verified => verified,
             };
-            let is_there = Path::new(&path).exists();
-            to_pull.extend(image.clone().filter(|_| !is_there).map(|image| (name, image, path.clone())));
-            pass.put(name, ComponentBinary { image, path: is_there.then_some(path) });
+            to_pull.extend(path.is_none().then_some((*component, image)));
+            pass.put(component.name(), ComponentBinary { image: image.to_string(), path });
+        }
+        if to_pull.is_empty() && self.collected_for != wanted {
+            self.collected_for = spawn_blocking(move || collect(&wanted).map(|()| wanted)).await??;
+            return Ok(());
         }
         if !to_pull.is_empty() && !is_ready(pass, SERVICE) {
             pass.waiting("containerd to be ready");
             return Ok(());
         }
-        for (name, image, path) in to_pull {
+        for (component, image) in to_pull {
             let store = pass.clone();
             let config_changed = store.wait_for::<MachineConfig, _>(|store| {
-                MachineConfig::active(store).filter(|now| !std::sync::Arc::ptr_eq(now, &active))
+                MachineConfig::active(store).filter(|now| !Arc::ptr_eq(now, &active))
             });
             // Cancel safety: a binary gets its name only when it is whole. A pull that hangs must not
             // outlast the config that asked for it.
             tokio::select! {
-                extracted = extract(&image, name, path.clone().into()) => match extracted {
-                    Ok(()) => pass.put(name, ComponentBinary { image: Some(image), path: Some(path) }),
+                extracted = extract(component, image) => match extracted {
+                    Ok(path) => pass.put(component.name(), ComponentBinary { image: image.to_string(), path: Some(path) }),
                     Err(error) => pass.failed(image, error),
                 },
                 _ = config_changed => break,
@@ -170,6 +184,8 @@ impl Controller for Binaries {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -177,14 +193,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let layers = ["empty", "top", "bottom"].map(|layer| folder.path().join(layer));
         layers.iter().for_each(|layer| fs::create_dir_all(layer.join(IN_IMAGE)).unwrap());
+        let outside = layers[2].join(IN_IMAGE).join("kubelet");
         fs::write(layers[1].join(IN_IMAGE).join("kubelet"), "new").unwrap();
-        fs::write(layers[2].join(IN_IMAGE).join("kubelet"), "old").unwrap();
-        let destination = folder.path().join("out/kubelet");
-        copy_out(&layers, "kubelet", &destination).unwrap();
-        assert_eq!(fs::read_to_string(&destination).unwrap(), "new");
+        fs::write(&outside, "old").unwrap();
+        assert_eq!(std::io::read_to_string(open_in_image(&layers, "kubelet").unwrap()).unwrap(), "new");
 
-        std::os::unix::fs::symlink(&destination, layers[1].join(IN_IMAGE).join("kube-proxy")).unwrap();
-        let error = copy_out(&layers, "kube-proxy", &folder.path().join("out/kube-proxy")).unwrap_err();
+        std::os::unix::fs::symlink(&outside, layers[1].join(IN_IMAGE).join("kube-proxy")).unwrap();
+        let error = open_in_image(&layers, "kube-proxy").unwrap_err();
         assert_eq!(error.to_string(), "the image has no /usr/local/bin/kube-proxy");
     }
 }

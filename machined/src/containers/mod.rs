@@ -1,14 +1,19 @@
 //! containerd: its service, its images, and the binaries that come out of images.
 
 mod binaries;
+mod binary_store;
 mod bundled;
 mod client;
+mod component;
 mod import;
+mod registries;
 mod service;
 
-pub use binaries::{Component, ComponentBinary};
+pub use binaries::{ComponentBinary, pull_warnings, retain_binaries};
+pub use binary_store::BinaryStore;
 pub use bundled::BundledImageStatus;
 pub use client::Containerd;
+pub use component::{Component, DefaultVersions};
 
 use crate::runtime::Runtime;
 
@@ -18,5 +23,5 @@ pub const SOCKET: &str = "/run/containerd/containerd.sock";
 pub fn spawn(runtime: &Runtime) {
     runtime.spawn(service::ContainerdService);
     runtime.spawn(bundled::BundledImages);
-    runtime.spawn(binaries::Binaries);
+    runtime.spawn(binaries::Binaries::default());
 }

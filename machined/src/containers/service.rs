@@ -1,7 +1,10 @@
+use std::path::Path;
+
+use corten_config::Registries;
 use corten_node::{accounts, paths};
 use serde_json::json;
 
-use super::{SERVICE, SOCKET};
+use super::{SERVICE, SOCKET, registries};
 use crate::facts::{bundle, ephemeral_is_ready, kubernetes_config};
 use crate::kernel::KernelStatus;
 use crate::machine_config::MachineConfig;
@@ -12,7 +15,7 @@ use crate::storage::VolumeStatus;
 /// Shims live outside containerd's cgroup, so that restarting containerd stops no pod.
 const SHIM_CGROUP: &str = "shims";
 
-fn settings() -> anyhow::Result<String> {
+fn settings(hosts: &str, registries: &Registries) -> anyhow::Result<String> {
     let settings = json!({
         "version": 3,
         "grpc": { "address": SOCKET },
@@ -22,6 +25,9 @@ fn settings() -> anyhow::Result<String> {
                 "pinned_images": { "sandbox": bundle()?.pause.name },
                 // Otherwise a power cut can leave an image that is recorded as whole and has empty files.
                 "image_pull_with_sync_fs": true,
+                // The transfer service does not know the credentials below.
+                "use_local_image_pull": true,
+                "registry": { "config_path": hosts, "configs": registries::credentials(registries) },
             },
             "io.containerd.cri.v1.runtime": {
                 "restrict_oom_score_adj": corten_node::in_sandbox(),
@@ -40,11 +46,18 @@ fn settings() -> anyhow::Result<String> {
     Ok(toml::to_string(&settings)?)
 }
 
-fn service() -> anyhow::Result<Service> {
+fn service(registries: &Registries) -> anyhow::Result<Service> {
     Cgroups::detect().create(SHIM_CGROUP)?;
     let mut folder = ServiceFolder::open(SERVICE, accounts::ROOT)?;
     let mut program = Program::new("/usr/bin/containerd", Privileges::Root, 96);
-    program.args = vec![format!("--config={}", folder.file("config.toml", settings()?)?)];
+    let hosts = folder.path("hosts");
+    registries::write_hosts(Path::new(&hosts), registries)?;
+    program.args = vec![format!("--config={}", folder.file("config.toml", settings(&hosts, registries)?)?)];
+    // Go reads the system's bundle and then every file in this folder.
+    let roots = folder.path("roots");
+    std::fs::create_dir_all(&roots)?;
+    folder.trusted("roots/trusted.pem", &registries.trusted_roots)?;
+    program.env.insert("SSL_CERT_DIR".to_owned(), roots);
     program.files_digest = folder.digest();
     Ok(Service::new(program, Probe::ContainerRuntime))
 }
@@ -59,14 +72,16 @@ impl Controller for ContainerdService {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        let spec = if kubernetes_config(pass).is_none() {
-            ServiceSpec::Off
-        } else if !ephemeral_is_ready(pass) {
+        let Some(active) = kubernetes_config(pass) else {
+            pass.put(SERVICE, ServiceSpec::Off);
+            return Ok(());
+        };
+        let spec = if !ephemeral_is_ready(pass) {
             ServiceSpec::waiting("EPHEMERAL to be mounted")
         } else if pass.get::<KernelStatus>(KernelStatus::ID).is_none() {
             ServiceSpec::waiting("kernel modules to load")
         } else {
-            service()?.into()
+            service(&active.config.registries)?.into()
         };
         pass.put(SERVICE, spec);
         Ok(())

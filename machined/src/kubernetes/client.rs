@@ -47,9 +47,7 @@ impl Client {
 
     pub async fn get(&mut self, path: &str) -> anyhow::Result<Option<Value>> {
         match self.call(Method::GET, path, None).await {
-            Err(error) if error.downcast_ref::<Refusal>().is_some_and(|it| it.status == StatusCode::NOT_FOUND) => {
-                Ok(None)
-            }
+            Err(error) if Refusal::is(&error, StatusCode::NOT_FOUND) => Ok(None),
             object => object.map(Some),
         }
     }
@@ -62,6 +60,10 @@ impl Client {
 
     pub async fn merge(&mut self, path: &str, patch: &Value) -> anyhow::Result<()> {
         self.call(Method::PATCH, path, Some(("application/merge-patch+json", patch))).await.map(drop)
+    }
+
+    pub async fn create(&mut self, path: &str, object: &Value) -> anyhow::Result<()> {
+        self.call(Method::POST, path, Some(("application/json", object))).await.map(drop)
     }
 
     pub async fn delete(&mut self, path: &str) -> anyhow::Result<()> {

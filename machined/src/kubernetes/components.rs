@@ -6,7 +6,7 @@ use corten_pki::Secret;
 
 use super::leases::{ELECTED, LeasesFreed};
 use super::{KubernetesNode, api_server, controllers, kubelet};
-use crate::containers::{BundledImageStatus, Component, ComponentBinary};
+use crate::containers::{BundledImageStatus, Component, ComponentBinary, DefaultVersions};
 use crate::facts::{NoFacts, NodeFacts, bundle, kubernetes_config};
 use crate::runtime::{Controller, Pass, Store, Wiring};
 use crate::services::{ServiceSpec, ServiceStatus};
@@ -17,12 +17,11 @@ pub fn environment(env: &BTreeMap<String, Secret>) -> BTreeMap<String, String> {
 
 fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result<ServiceSpec> {
     let bundle = bundle()?;
-    let image = component.image_to_pull(node.config(), &bundle.kubernetes).map(ToString::to_string);
+    let Some(defaults) = DefaultVersions::current(store) else { return Ok(ServiceSpec::waiting("its binary")) };
+    let image = component.image(node.config(), &defaults).to_string();
     let binary = store.get::<ComponentBinary>(component.name()).filter(|binary| binary.image == image);
     let Some(binary) = binary.and_then(|binary| binary.path.clone()) else {
-        return Ok(ServiceSpec::waiting(
-            image.map_or("its binary".to_owned(), |image| format!("{image} to be pulled")),
-        ));
+        return Ok(ServiceSpec::waiting(format!("the binary of {image}")));
     };
     Ok(match component {
         _ if ELECTED.contains(&component) && store.get::<LeasesFreed>(LeasesFreed::ID).is_none() => {

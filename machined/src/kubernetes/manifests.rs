@@ -3,13 +3,14 @@
 //! One is written when it is absent or when our version of it has changed, so a user's edits stay
 //! through reboots.
 
+use anyhow::Context;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::api_server::KUBELET_CLIENT;
 use super::client::{Client, when_api_is_ready};
 use super::dns;
-use crate::containers::BundledImageStatus;
+use crate::containers::{BundledImageStatus, DefaultVersions};
 use crate::facts::{NodeFacts, bundle};
 use crate::network::ResolverStatus;
 use crate::runtime::{Controller, Pass, Wiring};
@@ -68,6 +69,7 @@ impl Controller for Manifests {
 
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ServiceStatus>().input::<ResolverStatus>().input::<BundledImageStatus>();
+        wiring.input::<DefaultVersions>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
@@ -76,7 +78,8 @@ impl Controller for Manifests {
         let mut objects = vec![(binding("corten:apiserver-to-kubelet", "system:kubelet-api-admin", subject), true)];
 
         let (cluster, bundled) = (&node.config().cluster, &bundle()?.coredns.name);
-        let image = cluster.core_dns.image.as_ref().map_or(bundled.clone(), ToString::to_string);
+        let defaults = DefaultVersions::current(pass).context("no default versions")?;
+        let image = cluster.core_dns.image.as_ref().map_or(defaults.core_dns_image.clone(), ToString::to_string);
         match pass.get::<ResolverStatus>(ResolverStatus::ID) {
             _ if image == *bundled && pass.get::<BundledImageStatus>(bundled).is_none() => {
                 pass.waiting("the CoreDNS image")

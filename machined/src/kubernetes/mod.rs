@@ -6,6 +6,7 @@ mod components;
 mod controllers;
 mod credentials;
 mod dns;
+mod drain;
 mod kubelet;
 mod leases;
 mod manifests;
@@ -15,6 +16,7 @@ mod pod_network;
 
 pub use credentials::admin_kubeconfig;
 pub use dns::check_cluster_dns;
+pub use drain::drain;
 pub use node::KubernetesNode;
 
 use crate::runtime::Runtime;
@@ -25,6 +27,7 @@ pub fn spawn(runtime: &Runtime, supervisor: SupervisorHandle) {
     runtime.spawn(node::NodeWatch::new(supervisor));
     runtime.spawn(leases::StaleLeases);
     runtime.spawn(node_metadata::NodeMetadata);
+    runtime.spawn(drain::Uncordon);
     runtime.spawn(manifests::Manifests::default());
     runtime.spawn(pod_network::PodNetwork::default());
 }

@@ -11,9 +11,8 @@ use tokio::task::spawn_blocking;
 use super::api_identity::ApiCertificate;
 use super::stored::StoredConfig;
 use super::{ApiTrust, Power, PowerOperation, status::Installation};
-use crate::containers::Component;
+use crate::containers::pull_warnings;
 use crate::etcd::Membership;
-use crate::facts::bundle;
 use crate::machine_config::MachineConfig;
 use crate::runtime::Store;
 use crate::storage;
@@ -84,12 +83,6 @@ fn check_change(store: &Store, new: &Config, new_trust: &ApiTrust) -> Result<(),
         ))),
         None => Ok(()),
     }
-}
-
-fn pull_warnings(config: &Config, bundled: &str) -> impl Iterator<Item = String> {
-    let images = Component::ALL.into_iter().filter_map(move |component| component.image_to_pull(config, bundled));
-    images
-        .map(move |image| format!("{image} is not bundled and will be pulled; this image bundles Kubernetes {bundled}"))
 }
 
 #[derive(Clone)]
@@ -163,7 +156,7 @@ impl Applier {
         })?;
         check_change(&self.store, &config, &trust)?;
         let warnings = parsed.warnings.iter().map(ToString::to_string);
-        let warnings = warnings.chain(pull_warnings(&config, &bundle()?.kubernetes)).collect();
+        let warnings = warnings.chain(pull_warnings(&config).await?).collect();
         let changes_links = config.network.interfaces
             != active.map(|active| active.config.network.interfaces.clone()).unwrap_or_default();
         let stored = Arc::new(StoredConfig::new(text, &trust));
@@ -247,14 +240,5 @@ pub(super) mod tests {
         assert!(check(&store, &theirs).unwrap_err().to_string().starts_with("machine.ca: "));
         theirs.machine.accepted_cas.push(ours.machine.ca.clone());
         assert!(check(&store, &theirs).is_ok());
-    }
-
-    #[test]
-    fn each_image_that_is_not_the_bundle_draws_a_warning() {
-        let config = corten_config::parse(control_plane(&secrets()).as_bytes()).unwrap().config;
-        assert_eq!(pull_warnings(&config, corten_config::DEFAULT_KUBERNETES_VERSION).count(), 0);
-        let warnings: Vec<_> = pull_warnings(&config, "1.2.3").collect();
-        assert_eq!(warnings.len(), Component::ALL.len());
-        assert!(warnings[0].ends_with("this image bundles Kubernetes 1.2.3"));
     }
 }

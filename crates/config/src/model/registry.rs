@@ -69,11 +69,17 @@ impl Registries {
         let mirror = self.mirrors.get(&registry).or_else(|| self.mirrors.get(ANY_REGISTRY));
         let mirrored = mirror.iter().flat_map(|mirror| &mirror.endpoints);
         let mut endpoints: Vec<_> = mirrored.map(|api| self.endpoint(api.clone(), true)).collect();
-        let own = registry_api(if registry == DOCKER_HUB { DOCKER_HUB_API } else { &registry })
+        let own = self
+            .endpoint_of(&registry)
             .filter(|_| !mirror.is_some_and(|mirror| mirror.skip_fallback))
-            .filter(|own| endpoints.iter().all(|endpoint| endpoint.api != *own));
-        endpoints.extend(own.map(|api| self.endpoint(api, false)));
+            .filter(|own| endpoints.iter().all(|endpoint| endpoint.api != own.api));
+        endpoints.extend(own);
         endpoints
+    }
+
+    /// The registry itself, whatever its mirrors.
+    pub fn endpoint_of(&self, registry: &str) -> Option<RegistryEndpoint<'_>> {
+        Some(self.endpoint(registry_api(if registry == DOCKER_HUB { DOCKER_HUB_API } else { registry })?, false))
     }
 
     fn endpoint(&self, api: Url, is_mirror: bool) -> RegistryEndpoint<'_> {
