@@ -9,6 +9,12 @@ pub trait Device: Read + Write + Seek {
     fn sync(&mut self) -> io::Result<()>;
 }
 
+impl<D: Device> Device for &mut D {
+    fn sync(&mut self) -> io::Result<()> {
+        (**self).sync()
+    }
+}
+
 pub(crate) fn read_at(disk: &mut (impl Read + Seek), offset: u64, buffer: &mut [u8]) -> io::Result<()> {
     disk.seek(SeekFrom::Start(offset))?;
     disk.read_exact(buffer)

@@ -28,8 +28,14 @@ pub enum Error {
     RootName(String),
     #[error("{0} does not read back correctly: the disk or the boot medium is faulty")]
     Mismatch(&'static str),
-    #[error("META holds no valid record")]
-    NoMeta,
+    #[error("the kernel is {} MiB and the EFI partition has room for {} MiB", .size >> 20, .free >> 20)]
+    UkiTooLarge { size: u64, free: u64 },
+    #[error("the running slot never passed a trial, and the other is the last good one; reboot into that first")]
+    RunningSlotUnproven,
+    #[error("the other slot holds no system that was good")]
+    IdleSlotUnproven,
+    #[error("the record in META is not valid")]
+    Ledger(#[from] serde_json::Error),
     #[error("META has format version {0}, which this release cannot read")]
     MetaVersion(u32),
     #[error("a META record of {0} bytes does not fit")]

@@ -1,23 +1,61 @@
 //! The EFI system partition.
 
+use std::borrow::Cow;
 use std::io::{self, Cursor, Read, Seek, Write};
 
 use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
 
 use crate::device::{read_at, write_at};
+use crate::slots::{Slot, entries};
 use crate::{Error, Result};
 
 /// Where firmware looks on a disk that it has no boot entry for.
 pub const BOOT_LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
-const UKI_A: &str = "EFI/Linux/corten-a.efi";
 /// With this cluster size the EFI partition is FAT32 at either sector size.
 const CLUSTER: u32 = 4096;
-const FOLDERS: [&str; 4] = ["EFI", "EFI/BOOT", "EFI/Linux", "loader"];
+const FOLDERS: [&str; 5] = ["EFI", "EFI/BOOT", "EFI/corten", "loader", entries::FOLDER];
 /// There is no `default`: naming an entry would defeat the fallback from a failed upgrade.
 const LOADER_CONF: &[u8] = b"timeout 0\neditor no\n";
 
-fn files<'a>(boot_loader: &'a [u8], uki: &'a [u8]) -> [(&'static str, &'a [u8]); 3] {
-    [(BOOT_LOADER, boot_loader), (UKI_A, uki), ("loader/loader.conf", LOADER_CONF)]
+pub(crate) type Folder<'a, V> = fatfs::Dir<'a, V>;
+
+/// Slot B's files are there from the start, so an upgrade adds nothing to a folder but its trial entry.
+fn files<'a>(boot_loader: &'a [u8], uki: &'a [u8]) -> [(String, Cow<'a, [u8]>); 6] {
+    [
+        (BOOT_LOADER.to_owned(), boot_loader.into()),
+        ("loader/loader.conf".to_owned(), LOADER_CONF.into()),
+        (entries::standing_path(Slot::A), entries::standing_text(Slot::A, Some(1)).into()),
+        (entries::standing_path(Slot::B), entries::standing_text(Slot::B, None).into()),
+        (entries::uki_path(Slot::A), uki.into()),
+        (entries::uki_path(Slot::B), Cow::default()),
+    ]
+}
+
+fn mount<V: Read + Write + Seek>(mut volume: V) -> io::Result<FileSystem<V>> {
+    volume.rewind()?;
+    FileSystem::new(volume, FsOptions::new().time_provider(&Epoch))
+}
+
+pub(crate) fn with_root<V: Read + Write + Seek, T>(
+    volume: V,
+    work: impl FnOnce(&Folder<'_, V>) -> io::Result<T>,
+) -> io::Result<T> {
+    let filesystem = mount(volume)?;
+    let result = work(&filesystem.root_dir())?;
+    filesystem.unmount()?;
+    Ok(result)
+}
+
+pub(crate) fn free_space(volume: impl Read + Write + Seek) -> io::Result<u64> {
+    let stats = mount(volume)?.stats()?;
+    Ok(u64::from(stats.free_clusters()) * u64::from(stats.cluster_size()))
+}
+
+/// The file must be absent or empty.
+pub(crate) fn write_file<V: Read + Write + Seek>(root: &Folder<'_, V>, path: &str, content: &[u8]) -> io::Result<()> {
+    let mut file = root.create_file(path)?;
+    file.write_all(content)?;
+    file.flush()
 }
 
 /// A FAT image just large enough to boot `uki`: the ISO's El Torito image.
@@ -37,14 +75,12 @@ pub(crate) fn write<V: Read + Write + Seek>(
 ) -> io::Result<()> {
     let options = FormatVolumeOptions::new().bytes_per_sector(sector_size).bytes_per_cluster(CLUSTER);
     fatfs::format_volume(&mut *volume, options.volume_id(volume_id).volume_label(*b"EFI        "))?;
-    let filesystem = FileSystem::new(&mut *volume, FsOptions::new().time_provider(&Epoch))?;
+    let filesystem = mount(&mut *volume)?;
     for folder in FOLDERS {
         filesystem.root_dir().create_dir(folder)?;
     }
     for (path, content) in files(boot_loader, uki) {
-        let mut file = filesystem.root_dir().create_file(path)?;
-        file.write_all(content)?;
-        file.flush()?;
+        write_file(&filesystem.root_dir(), &path, &content)?;
     }
     // Counting the free clusters makes `unmount` record them.
     filesystem.stats()?;
@@ -83,13 +119,12 @@ fn repair_folders<V: Read + Write + Seek>(volume: &mut V) -> io::Result<()> {
 }
 
 pub(crate) fn verify(volume: &mut (impl Read + Write + Seek), boot_loader: &[u8], uki: &[u8]) -> Result<()> {
-    volume.rewind()?;
-    let filesystem = FileSystem::new(volume, FsOptions::new())?;
+    let filesystem = mount(volume)?;
     for (path, content) in files(boot_loader, uki) {
         let mut stored = Vec::with_capacity(content.len());
-        filesystem.root_dir().open_file(path)?.read_to_end(&mut stored)?;
-        if stored != content {
-            return Err(Error::Mismatch(path));
+        filesystem.root_dir().open_file(&path)?.read_to_end(&mut stored)?;
+        if stored != *content {
+            return Err(Error::Mismatch("the EFI partition"));
         }
     }
     Ok(())

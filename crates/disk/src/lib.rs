@@ -36,6 +36,7 @@ pub mod iso;
 mod layout;
 pub mod meta;
 mod root_source;
+pub mod slots;
 mod system_disk;
 mod table;
 pub mod verity;

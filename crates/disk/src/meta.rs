@@ -15,6 +15,7 @@ const VERSION: u32 = 1;
 const HEADER: usize = 56;
 const MAX_CONTENT: u32 = 1 << 20;
 
+#[derive(Default)]
 struct Record {
     version: u32,
     generation: u64,
@@ -46,7 +47,10 @@ fn encode(generation: u64, content: &[u8]) -> Result<Vec<u8>> {
 
 fn newest(disk: &mut (impl Read + Seek), meta: &Partition) -> Result<Record> {
     let copies = [read_copy(disk, meta.offset)?, read_copy(disk, meta.offset + meta.size / 2)?];
-    let record = copies.into_iter().flatten().max_by_key(|record| record.generation).ok_or(Error::NoMeta)?;
+    // A wiped META must not stand in the way of the next upgrade.
+    let Some(record) = copies.into_iter().flatten().max_by_key(|record| record.generation) else {
+        return Ok(Record::default());
+    };
     if record.version == VERSION { Ok(record) } else { Err(Error::MetaVersion(record.version)) }
 }
 

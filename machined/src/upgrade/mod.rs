@@ -1,0 +1,15 @@
+//! Upgrades: taking a release, putting it into the idle slot, and judging its trial.
+//!
+//! `docs/upgrades.md` has the rules, and `corten_disk::slots` the writes.
+
+mod disk;
+mod health;
+mod release;
+mod status;
+mod trial;
+mod upgrader;
+
+pub use release::Release;
+pub use status::{Activity, is_on_trial, is_under_way};
+pub use trial::{load, spawn};
+pub use upgrader::{Options, Outcome, Reservation, Upgrader};
