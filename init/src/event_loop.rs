@@ -5,6 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use corten_disk::slots::Cause;
 use corten_node::init_request::{InitRequest, PowerAction};
 use corten_node::{in_sandbox, paths};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -17,12 +18,16 @@ use crate::machined::{self, Launcher};
 use crate::power_button::PowerButtons;
 use crate::reaper::{Reaped, reap_one};
 use crate::schedule::{Schedule, Step};
+use crate::trial::Trial;
 use crate::watchdog::Watchdog;
 
 /// How often to feed the watchdog and to look for new devices.
 const TICK: Duration = Duration::from_secs(5);
 /// What machined gets to stop the node after the power button.
 const BUTTON_DEADLINE: Duration = Duration::from_secs(120);
+
+/// machined falls back by itself at the health timeout, and knows better why.
+const TRIAL_GRACE: Duration = Duration::from_secs(30);
 
 /// Called first: the kernel drops a signal that PID 1 neither handles nor blocks.
 pub fn capture_signals() -> Result<SignalFd> {
@@ -31,22 +36,37 @@ pub fn capture_signals() -> Result<SignalFd> {
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
 }
 
-pub struct EventLoop {
+pub struct EventLoop<'a> {
     signals: SignalFd,
     requests: UnixDatagram,
     buttons: PowerButtons,
     launcher: Launcher,
     machined: Option<Pid>,
     schedule: Schedule,
+    trial: &'a mut Trial,
+    /// How machined last ended.
+    last_end: String,
 }
 
-impl EventLoop {
-    pub fn new(signals: SignalFd) -> Result<Self> {
+impl<'a> EventLoop<'a> {
+    pub fn new(signals: SignalFd, trial: &'a mut Trial) -> Result<Self> {
         let launcher = Launcher::new()?;
         let requests = machined::bind(paths::INIT_SOCKET, 0o600)?;
         requests.set_nonblocking(true)?;
-        let schedule = Schedule::new(Instant::now());
-        Ok(Self { signals, requests, buttons: PowerButtons::default(), launcher, machined: None, schedule })
+        let mut schedule = Schedule::new(Instant::now());
+        if let Some(timeout) = trial.health_timeout() {
+            schedule.begin_trial(Instant::now() + timeout + TRIAL_GRACE);
+        }
+        Ok(Self {
+            signals,
+            requests,
+            buttons: PowerButtons::default(),
+            launcher,
+            machined: None,
+            schedule,
+            trial,
+            last_end: String::new(),
+        })
     }
 
     /// Returns when it is time to shut down.
@@ -63,11 +83,8 @@ impl EventLoop {
             }
             match self.schedule.next(now) {
                 Step::StartMachined => self.start_machined(),
-                Step::Shutdown(action) => {
-                    // It has finished or run out of time. It would outlast SIGTERM, and restart services.
-                    self.signal_machined(Signal::SIGKILL);
-                    return action;
-                }
+                Step::Shutdown(action) => return self.leave(action, Cause::Requested),
+                Step::FallBack(cause) => return self.leave(PowerAction::Reboot, cause),
                 Step::Wait(until) => self.wait(until.map_or(tick, |until| until.min(tick)) - now),
             }
             // Reaping comes first, so that the last request of a dead machined is read before a restart.
@@ -77,6 +94,18 @@ impl EventLoop {
                 self.power_off("the power button was pressed");
             }
         }
+    }
+
+    fn leave(self, action: PowerAction, cause: Cause) -> PowerAction {
+        // It has finished or run out of time. It would outlast SIGTERM, and restart services.
+        self.signal_machined(Signal::SIGKILL);
+        let reason = match cause {
+            Cause::MachinedCrashed => &format!("machined kept crashing, last with {}", self.last_end),
+            Cause::MachinedHung => "machined hung: it gave no verdict on the node's health by the deadline",
+            _ => "the node was told to reboot or shut down before the trial was decided",
+        };
+        self.trial.fail(cause, reason);
+        action
     }
 
     fn wait(&self, longest: Duration) {
@@ -96,6 +125,7 @@ impl EventLoop {
             }
             Err(error) => {
                 console::error(format_args!("cannot start machined: {error:#}"));
+                self.last_end = format!("{error:#}");
                 self.schedule.machined_ended(Instant::now());
             }
         }
@@ -112,6 +142,7 @@ impl EventLoop {
         while let Reaped::Child(pid, status) = reap_one() {
             if self.machined.take_if(|machined| *machined == pid).is_some() {
                 console::error(format_args!("machined ended with {status}"));
+                self.last_end = status.to_string();
                 self.schedule.machined_ended(Instant::now());
                 if self.schedule.is_crash_looping() {
                     self.launcher.show_unread_output();
@@ -132,6 +163,10 @@ impl EventLoop {
     fn handle_request(&mut self, datagram: &[u8]) -> Result<()> {
         match InitRequest::decode(datagram)? {
             InitRequest::KeepPipe { name } => self.launcher.keep_pipe(name)?,
+            InitRequest::EndTrial => {
+                self.schedule.end_trial();
+                self.trial.pass();
+            }
             InitRequest::Power { action, within_seconds } => {
                 self.schedule
                     .machined_requests_power(action, Instant::now() + Duration::from_secs(within_seconds.into()));

@@ -10,12 +10,14 @@ use corten_sys::device_mapper;
 use rustix::mount::{MountFlags, mount, mount_move};
 
 use crate::modules::{self, Modules};
+use crate::root_search::BadRoot;
+use crate::trial::Trial;
 use crate::watchdog::Watchdog;
 use crate::{console, mounts, root_search};
 
 const NEW_ROOT: &str = "/sysroot";
 
-pub fn enter_root(watchdog: &mut Watchdog) -> Result<()> {
+pub fn enter_root(watchdog: &mut Watchdog, trial: &mut Trial) -> Result<()> {
     mounts::mount_base()?;
     let mut modules = Modules::load_essential().context("loading kernel modules")?;
     watchdog.feed();
@@ -26,9 +28,9 @@ pub fn enter_root(watchdog: &mut Watchdog) -> Result<()> {
     let root = cmdline::values(&arguments, Root::ARGUMENT).next();
     let root: Root = root.with_context(|| format!("the kernel argument {} is missing", Root::ARGUMENT))?.parse()?;
     fs::create_dir_all(paths::RUN)?;
-    let (source, device) = root_search::find(&root, &mut modules)?;
+    let (source, device) = root_search::find(&root, &mut modules, trial)?;
     fs::write(paths::ROOT_SOURCE, source.to_string())?;
-    mount_verified(&root, &device).with_context(|| format!("the root in {source} is damaged or unreadable"))?;
+    mount_verified(&root, &device).with_context(|| BadRoot(source.clone()))?;
     console::info(format_args!("the root is {source}"));
     switch_root().context("switching to the root")
 }

@@ -2,11 +2,12 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use corten_disk::block::{BlockDisk, SYS_BLOCK};
+use corten_disk::slots::Slot;
 use corten_disk::{Role, Root, RootSource, Table, iso};
 use corten_node::paths;
 use corten_sys::loop_device;
@@ -14,14 +15,26 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::console;
 use crate::modules::Modules;
+use crate::trial::Trial;
 
 /// Set by the boot loader, unless it ran from a CD.
 const BOOT_PARTITION: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
+/// The entry that it started, which tells the slots apart when both hold the same root.
+const BOOT_ENTRY: &str = "LoaderEntrySelected-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 const POLL: Duration = Duration::from_millis(20);
 /// Disks appear one by one. A second choice stands only after the better one had this long to show.
 const WAIT_FOR_ANY_DISK: Duration = Duration::from_millis(500);
 const WAIT_FOR_BOOT_DISK: Duration = Duration::from_secs(10);
 const GIVE_UP: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub struct BadRoot(pub RootSource);
+
+impl fmt::Display for BadRoot {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the root in {} is damaged or does not match the kernel's root hash", self.0)
+    }
+}
 
 /// What one disk has to offer.
 #[derive(Clone, Copy, Default)]
@@ -38,8 +51,9 @@ impl Offer {
 }
 
 /// Where the root is, and the block device that starts with its slot image.
-pub fn find(root: &Root, modules: &mut Modules) -> Result<(RootSource, PathBuf)> {
-    let boot_partition = boot_partition();
+pub fn find(root: &Root, modules: &mut Modules, trial: &mut Trial) -> Result<(RootSource, PathBuf)> {
+    let boot_partition = loader_variable(BOOT_PARTITION);
+    let boot_slot = loader_variable(BOOT_ENTRY).and_then(|entry| Slot::of_entry(&entry));
     let mut start = Instant::now();
     let mut seen: Vec<BlockDisk> = Vec::new();
     let mut offers = Vec::new();
@@ -49,7 +63,15 @@ pub fn find(root: &Root, modules: &mut Modules) -> Result<(RootSource, PathBuf)>
             if !seen.contains(&disk)
                 && let Ok(mut device) = File::open(disk.path())
             {
-                offers.push(inspect(&mut device, disk.sector_size, root, boot_partition.as_deref()));
+                let offer = inspect(&mut device, disk.sector_size, root, boot_partition.as_deref(), boot_slot);
+                if let Some(slot) = boot_slot.filter(|_| offer.booted_from && !offer.iso) {
+                    trial.begin(&disk, slot);
+                    // A trial is of this slot, and no copy of the root may stand in for it.
+                    if trial.health_timeout().is_some() && offer.slot != Some(slot.role()) {
+                        bail!(BadRoot(RootSource::Slot { disk: disk.name, slot: slot.role() }));
+                    }
+                }
+                offers.push(offer);
                 seen.push(disk);
             }
         }
@@ -71,19 +93,27 @@ pub fn find(root: &Root, modules: &mut Modules) -> Result<(RootSource, PathBuf)>
     bail!("no disk or CD holds the root {}; looked at {names:?}", root.hash())
 }
 
-fn boot_partition() -> Option<String> {
-    let variable = fs::read(Path::new(paths::EFI_VARIABLES).join(BOOT_PARTITION)).ok()?;
+fn loader_variable(name: &str) -> Option<String> {
+    let variable = fs::read(Path::new(paths::EFI_VARIABLES).join(name)).ok()?;
     // Four bytes of attributes, then ASCII in UTF-16.
     let text = variable.get(4..)?.iter().filter(|byte| **byte != 0);
     Some(text.map(|byte| char::from(byte.to_ascii_lowercase())).collect())
 }
 
-fn inspect(device: &mut File, sector_size: u64, root: &Root, boot_partition: Option<&str>) -> Offer {
+fn inspect(
+    device: &mut File,
+    sector_size: u64,
+    root: &Root,
+    boot_partition: Option<&str>,
+    boot_slot: Option<Slot>,
+) -> Offer {
     let mut offer = Offer::default();
     if let Ok(table) = Table::read(device, sector_size) {
         offer.booted_from = table.partitions().any(|partition| Some(&*partition.id.to_string()) == boot_partition);
-        offer.slot =
-            Role::SLOTS.into_iter().find(|slot| table.get(*slot).is_ok_and(|slot| root.is_at(device, slot.offset)));
+        let first = boot_slot.unwrap_or_default();
+        offer.slot = [first.role(), first.other().role()]
+            .into_iter()
+            .find(|slot| table.get(*slot).is_ok_and(|slot| root.is_at(device, slot.offset)));
     }
     offer.iso = offer.slot.is_none() && iso::is_ours(device).unwrap_or(false);
     offer

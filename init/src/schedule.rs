@@ -2,17 +2,22 @@
 
 use std::time::{Duration, Instant};
 
+use corten_disk::slots::Cause;
 use corten_node::init_request::PowerAction;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// After a run this long, the next start is immediate again.
 const STEADY: Duration = Duration::from_secs(10);
+/// However long each run was.
+const CRASHES_PER_TRIAL: u32 = 5;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     StartMachined,
     Shutdown(PowerAction),
+    /// The trial has failed.
+    FallBack(Cause),
     Wait(Option<Instant>),
 }
 
@@ -28,15 +33,29 @@ pub struct Schedule {
     power: Option<(PowerAction, Instant)>,
     /// machined has recorded the shutdown, so a new one would carry it on and not start services.
     resumable: bool,
+    trial_deadline: Option<Instant>,
+    crashes: u32,
 }
 
 impl Schedule {
     pub fn new(now: Instant) -> Self {
-        Self { machined: Machined::DueAt(now), short_runs: 0, power: None, resumable: false }
+        Self {
+            machined: Machined::DueAt(now),
+            short_runs: 0,
+            power: None,
+            resumable: false,
+            trial_deadline: None,
+            crashes: 0,
+        }
     }
 
     pub fn next(&self, now: Instant) -> Step {
-        let deadline = self.power.map(|(_, deadline)| deadline);
+        match self.trial_deadline.filter(|_| self.power.is_none()) {
+            Some(_) if self.crashes >= CRASHES_PER_TRIAL => return Step::FallBack(Cause::MachinedCrashed),
+            Some(deadline) if now >= deadline => return Step::FallBack(Cause::MachinedHung),
+            _ => {}
+        }
+        let deadline = self.power.map(|(_, deadline)| deadline).or(self.trial_deadline);
         let can_finish =
             matches!(self.machined, Machined::RunningSince(_)) || (self.resumable && !self.is_crash_looping());
         match (self.power, self.machined) {
@@ -45,6 +64,14 @@ impl Schedule {
             (_, Machined::DueAt(due)) if now < due => Step::Wait(Some(deadline.map_or(due, |end| end.min(due)))),
             (_, Machined::DueAt(_)) => Step::StartMachined,
         }
+    }
+
+    pub fn begin_trial(&mut self, deadline: Instant) {
+        self.trial_deadline = Some(deadline);
+    }
+
+    pub fn end_trial(&mut self) {
+        self.trial_deadline = None;
     }
 
     pub fn machined_started(&mut self, now: Instant) {
@@ -60,6 +87,7 @@ impl Schedule {
             runs => FIRST_DELAY.saturating_mul(2_u32.saturating_pow(runs - 1)).min(LONGEST_DELAY),
         };
         self.short_runs = self.short_runs.saturating_add(1);
+        self.crashes = self.crashes.saturating_add(1);
         self.machined = Machined::DueAt(now + delay);
     }
 
@@ -104,6 +132,30 @@ mod tests {
         assert!(schedule.is_crash_looping());
         assert_eq!(delay_after_run(&mut schedule, &mut now, STEADY), Duration::ZERO);
         assert!(!schedule.is_crash_looping());
+    }
+
+    #[test]
+    fn a_trial_ends_when_machined_keeps_crashing_however_slowly() {
+        let mut now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        schedule.begin_trial(now + STEADY * 100);
+        for _ in 0..CRASHES_PER_TRIAL {
+            delay_after_run(&mut schedule, &mut now, STEADY * 2);
+        }
+        assert_eq!(schedule.next(now), Step::FallBack(Cause::MachinedCrashed));
+    }
+
+    #[test]
+    fn a_trial_ends_at_its_deadline_unless_the_slot_is_blessed() {
+        let now = Instant::now();
+        let mut schedule = Schedule::new(now);
+        schedule.begin_trial(now + STEADY);
+        schedule.machined_started(now);
+        assert_eq!(schedule.next(now), Step::Wait(Some(now + STEADY)));
+        assert_eq!(schedule.next(now + STEADY), Step::FallBack(Cause::MachinedHung));
+        schedule.end_trial();
+        (0..CRASHES_PER_TRIAL).for_each(|_| schedule.machined_ended(now));
+        assert_eq!(schedule.next(now + STEADY), Step::StartMachined);
     }
 
     #[test]

@@ -19,6 +19,7 @@ mod services;
 mod storage;
 mod task;
 mod tool;
+mod upgrade;
 mod yaml;
 
 use std::os::fd::AsFd;
@@ -63,10 +64,12 @@ async fn run() -> anyhow::Result<()> {
 
     let runtime = Runtime::default();
     let store = runtime.store();
+    upgrade::load(store);
     lifecycle::load(store);
     let supervisor = services::Supervisor::spawn(&runtime, logs.clone());
     let power = lifecycle::Power::resume(store.clone(), supervisor.clone());
     lifecycle::spawn(&runtime);
+    upgrade::spawn(&runtime, power.clone());
     if !corten_node::in_sandbox() {
         services::system::spawn_udevd(&runtime);
     }

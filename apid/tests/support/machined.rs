@@ -200,6 +200,10 @@ impl MachineService for Mock {
         envelope!(RebootResponse, Reboot { actor_id: self.record().go_down() })
     }
 
+    async fn rollback(&self, _: Request<RollbackRequest>) -> Reply<RollbackResponse> {
+        Err(Status::failed_precondition("there is nothing to roll back to"))
+    }
+
     async fn shutdown(&self, _: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
         envelope!(ShutdownResponse, Shutdown { actor_id: self.record().go_down() })
     }

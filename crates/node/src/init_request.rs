@@ -20,6 +20,8 @@ pub enum InitRequest {
     /// End every process, unmount and act, at the latest after this long. machined sends a
     /// deadline before it stops anything, and 0 when it has finished. The earliest deadline holds.
     Power { action: PowerAction, within_seconds: u32 },
+    /// The running slot is blessed, or was never on trial: no deadline holds for it.
+    EndTrial,
 }
 
 impl InitRequest {

@@ -72,14 +72,18 @@ impl Power {
 
     /// Returns the operation under way, which is an earlier one if there is one.
     pub fn begin(&self, action: PowerAction, forced: bool) -> PowerOperation {
+        self.begin_as(uuid::Uuid::new_v4().to_string(), action, forced)
+    }
+
+    /// As a step of the operation with this id.
+    pub fn begin_as(&self, id: String, action: PowerAction, forced: bool) -> PowerOperation {
         if let Some(earlier) = PowerOperation::current(&self.store) {
             if forced && earlier.action == action {
                 tell_init(action, 1);
             }
             return (*earlier).clone();
         }
-        let operation =
-            PowerOperation { id: uuid::Uuid::new_v4().to_string(), action, forced, services_stopped: false };
+        let operation = PowerOperation { id, action, forced, services_stopped: false };
         // Without the record, init's deadline still ends the matter.
         let _ = corten_node::fs::replace(
             Path::new(RECORD),

@@ -10,6 +10,7 @@ use crate::kubernetes::KubernetesNode;
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Condition, ConditionState, Controller, Definition, Pass, Resource, Store, Wiring};
 use crate::services::ServiceStatus;
+use crate::upgrade::{self, Activity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -18,6 +19,7 @@ pub enum Stage {
     Installing,
     Booting,
     Running,
+    Upgrading,
     Rebooting,
     #[serde(rename = "shutting down")]
     ShuttingDown,
@@ -104,6 +106,9 @@ fn unmet(store: &Store) -> Vec<Unmet> {
             Some(node) => add("node", &node.reason),
         }
     }
+    if upgrade::is_on_trial(store) {
+        add("upgrade", "The new release is on trial");
+    }
     unmet
 }
 
@@ -115,7 +120,7 @@ impl Controller for StatusSummary {
     fn wire(wiring: &Wiring) {
         wiring.input::<Condition>().input::<ServiceStatus>().input::<KubernetesNode>().input::<ApiTrust>();
         wiring.input::<MachineConfig>().input::<crate::storage::VolumeStatus>();
-        wiring.input::<PowerOperation>().input::<Installation>().output::<MachineStatus>();
+        wiring.input::<PowerOperation>().input::<Installation>().input::<Activity>().output::<MachineStatus>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
@@ -123,6 +128,7 @@ impl Controller for StatusSummary {
             Some(PowerAction::Reboot) => Stage::Rebooting,
             Some(PowerAction::PowerOff) => Stage::ShuttingDown,
             None if pass.get::<Installation>(Installation::ID).is_some() => Stage::Installing,
+            None if Activity::current(pass).is_some_and(|it| it.departure().is_some()) => Stage::Upgrading,
             None if pass.get::<ApiTrust>(ApiTrust::ID).is_none() => Stage::Maintenance,
             None if ephemeral_is_ready(pass) => Stage::Running,
             None => Stage::Booting,

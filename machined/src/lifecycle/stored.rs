@@ -2,11 +2,14 @@
 //!
 //! The two differ while a config is staged. Each holds the API's trust apart from the config's text, so
 //! that a config which no longer parses still leaves the node in its owner's hands, and no one else's.
+//!
+//! A slot that the node leaves keeps a copy, for when it comes back to a config that it cannot read.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use corten_disk::slots::Slot;
 use corten_node::paths;
 use corten_pki::{Certificate, CertificateAuthority, PrivateKey};
 use serde::{Deserialize, Serialize};
@@ -30,10 +33,17 @@ pub struct StoredConfig {
     ca_key: String,
     accepted_cas: Vec<String>,
     names: Vec<String>,
+    /// Only in `/run`: these are the documents that the slot kept.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_kept: bool,
 }
 
 fn saved_path() -> PathBuf {
     Path::new(paths::STATE).join(FILE)
+}
+
+fn kept_path(slot: Slot) -> PathBuf {
+    Path::new(paths::STATE).join(format!("config-slot-{slot}.json"))
 }
 
 fn active_path() -> PathBuf {
@@ -49,6 +59,7 @@ impl StoredConfig {
             ca_key: trust.ca.key().pem(),
             accepted_cas: trust.accepted.iter().map(Certificate::pem).collect(),
             names: trust.names.iter().map(ToString::to_string).collect(),
+            is_kept: false,
         }
     }
 
@@ -71,7 +82,8 @@ impl StoredConfig {
 
     /// For the next boot. It blocks.
     pub fn save(&self) -> anyhow::Result<()> {
-        self.write(&saved_path())
+        self.write(&saved_path())?;
+        crate::storage::running_slot()?.map_or(Ok(()), drop_config_for)
     }
 
     fn trust(&self) -> anyhow::Result<ApiTrust> {
@@ -85,12 +97,21 @@ impl StoredConfig {
         })
     }
 
+    fn is_readable(&self) -> bool {
+        self.trust().is_ok() && corten_config::parse(self.documents.as_bytes()).is_ok()
+    }
+
     fn publish(&self, store: &Store) -> anyhow::Result<()> {
         store.put(ApiTrust::ID, self.trust()?);
         let bytes = self.documents.as_bytes();
         let config = corten_config::parse(bytes).context("it is not valid; apply a corrected one")?.config;
         store.put(MachineConfig::ID, MachineConfig { config, documents: corten_config::split(bytes)? });
-        store.remove::<Condition>(CONDITION);
+        if self.is_kept {
+            let reason = "a config that this release can read; it runs the one from before it was last left".to_owned();
+            store.put(CONDITION, Condition { state: ConditionState::Waiting, reason });
+        } else {
+            store.remove::<Condition>(CONDITION);
+        }
         Ok(())
     }
 
@@ -105,13 +126,46 @@ impl StoredConfig {
     }
 }
 
+/// Copies the config for the running slot, if that can read it. It blocks.
+pub fn keep_config_for(slot: Slot) -> anyhow::Result<()> {
+    match StoredConfig::read(&saved_path()) {
+        Ok(Some(saved)) if saved.is_readable() => saved.write(&kept_path(slot)),
+        _ => Ok(()),
+    }
+}
+
+pub fn drop_config_for(slot: Slot) -> anyhow::Result<()> {
+    match std::fs::remove_file(kept_path(slot)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => Ok(removed.and_then(|()| std::fs::File::open(paths::STATE)?.sync_all())?),
+    }
+}
+
+/// The saved config, or the kept one if this release cannot read that.
+fn choose(saved: &Path, kept: Option<&Path>) -> anyhow::Result<Option<StoredConfig>> {
+    let saved = StoredConfig::read(saved);
+    let kept = match &saved {
+        Ok(saved) if saved.as_ref().is_none_or(StoredConfig::is_readable) => None,
+        _ => kept.and_then(|kept| StoredConfig::read(kept).ok()?),
+    };
+    Ok(match (saved, kept) {
+        // Whoever has lost the node's trust since then must not get it back.
+        (Ok(Some(saved)), Some(kept)) if saved.trust().is_ok() => {
+            Some(StoredConfig { documents: kept.documents, is_kept: true, ..saved })
+        }
+        (_, Some(kept)) => Some(StoredConfig { is_kept: true, ..kept }),
+        (saved, None) => saved?,
+    })
+}
+
 /// Puts the node's config, if it has one, into the store. It blocks.
 pub fn load(store: &Store) {
     store.register::<MachineConfig>();
     let load = || match StoredConfig::read(&active_path())? {
         Some(active) => active.publish(store),
         None if crate::storage::mount_state()? => {
-            StoredConfig::read(&saved_path())?.map_or(Ok(()), |saved| saved.activate(store))
+            let kept = crate::storage::running_slot()?.map(kept_path);
+            choose(&saved_path(), kept.as_deref())?.map_or(Ok(()), |chosen| chosen.activate(store))
         }
         None => Ok(()),
     };
@@ -126,6 +180,30 @@ pub fn load(store: &Store) {
 mod tests {
     use super::*;
     use crate::lifecycle::apply::tests::{control_plane, secrets};
+
+    #[test]
+    fn a_slot_uses_its_kept_config_only_for_one_that_it_cannot_read() {
+        let stored = || {
+            let documents = control_plane(&secrets());
+            let trust = ApiTrust::of(&corten_config::parse(documents.as_bytes()).unwrap().config).unwrap();
+            StoredConfig::new(documents, &trust)
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let (saved_file, kept_file) = (folder.path().join("saved"), folder.path().join("kept"));
+        let chosen = || choose(&saved_file, Some(&kept_file)).unwrap().map(|it| (it.documents, it.ca_certificate));
+        let (mut saved, kept) = (stored(), stored());
+        kept.write(&kept_file).unwrap();
+        assert!(chosen().is_none());
+
+        saved.write(&saved_file).unwrap();
+        assert!(chosen() == Some((saved.documents.clone(), saved.ca_certificate.clone())));
+        saved.documents += "\n---\napiVersion: corten/v1\nkind: OfALaterRelease\n";
+        saved.write(&saved_file).unwrap();
+        assert!(chosen() == Some((kept.documents.clone(), saved.ca_certificate.clone())));
+        saved.format += 1;
+        saved.write(&saved_file).unwrap();
+        assert!(chosen() == Some((kept.documents, kept.ca_certificate)));
+    }
 
     #[test]
     fn a_format_1_config_that_no_longer_parses_keeps_the_api_closed_to_strangers() {

@@ -8,6 +8,7 @@ use corten_api::machine::machine_status_event::machine_status::UnmetCondition;
 use corten_api::machine::machine_status_event::{self, MachineStage};
 use corten_api::machine::*;
 use corten_api::{EventPayload, STOP_ALL_SERVICES_TASK};
+use corten_disk::slots::{State, Upgrade};
 use corten_node::init_request::PowerAction;
 use futures_util::stream::{self, StreamExt};
 use tokio::sync::broadcast::error::RecvError;
@@ -17,6 +18,7 @@ use super::{Replies, services};
 use crate::lifecycle::{MachineStatus, PowerOperation, Stage};
 use crate::runtime::{Change, Resource, Store};
 use crate::services::{ServiceState, ServiceStatus};
+use crate::upgrade::Activity;
 
 const KEPT_EVENTS: usize = 1000;
 
@@ -45,6 +47,7 @@ fn machine_event(_: &str, machine: &MachineStatus) -> EventPayload {
         Stage::Installing => MachineStage::Installing,
         Stage::Booting => MachineStage::Booting,
         Stage::Running => MachineStage::Running,
+        Stage::Upgrading => MachineStage::Upgrading,
         Stage::Rebooting => MachineStage::Rebooting,
         Stage::ShuttingDown => MachineStage::ShuttingDown,
     };
@@ -78,9 +81,33 @@ fn power_event(_: &str, operation: &PowerOperation) -> EventPayload {
     EventPayload::Sequence(SequenceEvent { sequence, action: sequence_event::Action::Start.into(), error: None })
 }
 
+/// A client that still waits after a fallback hears of it from the old slot.
+fn upgrade_event(upgrade: &Upgrade) -> EventPayload {
+    let task =
+        |task: &str| EventPayload::Task(TaskEvent { task: task.into(), action: task_event::Action::Start.into() });
+    let failure = match upgrade.state {
+        State::Writing => return task("writeSlot"),
+        State::Draining => return task("cordonAndDrainNode"),
+        State::Rebooting => return task("switchSlot"),
+        State::Trial => return task("trial"),
+        State::Prepared | State::Succeeded => None,
+        State::FellBack => Some(format!("the node fell back to {}: {}", upgrade.from, upgrade.reason)),
+        State::Failed => Some(upgrade.reason.clone()),
+    };
+    let error = failure.map(|message| corten_api::common::Error { message, ..Default::default() });
+    EventPayload::Sequence(SequenceEvent {
+        sequence: "upgrade".into(),
+        action: sequence_event::Action::Stop.into(),
+        error,
+    })
+}
+
 impl EventLog {
     pub fn record(store: &Store) -> Self {
         let log = Self { history: Arc::new(watch::Sender::new(VecDeque::new())), store: store.clone() };
+        log.on_change(|log, _, activity: &Activity| {
+            activity.latest.iter().for_each(|upgrade| log.add(&upgrade_event(upgrade), upgrade.actor_id.clone()));
+        });
         log.follow(machine_event);
         log.follow(service_event);
         log.follow(power_event);
@@ -88,9 +115,13 @@ impl EventLog {
     }
 
     fn follow<R: Resource>(&self, describe: fn(&str, &R) -> EventPayload) {
+        self.on_change(move |log, id, spec| log.add(&describe(id, spec), log.actor_id()));
+    }
+
+    fn on_change<R: Resource>(&self, tell: impl Fn(&Self, &str, &R) + Send + Sync + 'static) {
         let (log, (present, mut changes)) = (self.clone(), self.store.watch(R::DEFINITION));
         tokio::spawn(async move {
-            let add = |entry: crate::runtime::Entry| entry.spec().map(|spec| log.add(&describe(&entry.id, &spec)));
+            let add = |entry: crate::runtime::Entry| entry.spec().map(|spec| tell(&log, &entry.id, &spec));
             present.into_iter().for_each(|entry| _ = add(entry));
             loop {
                 match changes.recv().await {
@@ -102,8 +133,13 @@ impl EventLog {
         });
     }
 
-    fn add(&self, payload: &EventPayload) {
-        let actor_id = PowerOperation::current(&self.store).map(|operation| operation.id.clone()).unwrap_or_default();
+    /// Of the operation that is taking the node down. Empty if there is none.
+    fn actor_id(&self) -> String {
+        let upgrade = || Some(Activity::current(&self.store)?.departure()?.actor_id.clone());
+        PowerOperation::current(&self.store).map(|operation| operation.id.clone()).or_else(upgrade).unwrap_or_default()
+    }
+
+    fn add(&self, payload: &EventPayload, actor_id: String) {
         self.history.send_modify(|history| {
             let (number, time) = (history.back().map_or(0, |last| last.number + 1), SystemTime::now());
             if history.len() == KEPT_EVENTS {
@@ -126,7 +162,8 @@ impl EventLog {
         } else {
             let asked = u64::try_from(request.tail_events).map_or(0, |count| end.saturating_sub(count));
             // A client subscribes while it asks for the operation, and the operation may have won.
-            asked.min(first(&|recorded| !recorded.event.actor_id.is_empty()))
+            let actor_id = self.actor_id();
+            asked.min(first(&|recorded| !actor_id.is_empty() && recorded.event.actor_id == actor_id))
         }
     }
 

@@ -129,6 +129,12 @@ impl MachineService for Node {
         Ok(Response::new(RebootResponse { messages: vec![Reboot { metadata: None, actor_id }] }))
     }
 
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<RollbackResponse> {
+        announce(&request, "roll back")?;
+        self.upgrader.roll_back().await.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+        Ok(Response::new(RollbackResponse { messages: vec![Rollback::default()] }))
+    }
+
     /// To Talos, `force` means to skip the drain. There is none, and pods still stop gracefully.
     async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
         let actor_id = self.go_down(&request, PowerAction::PowerOff, false)?;

@@ -34,6 +34,7 @@ use crate::lifecycle::{Applier, Power};
 use crate::logs::Logs;
 use crate::runtime::Store;
 use crate::services::SupervisorHandle;
+use crate::upgrade::Upgrader;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -45,6 +46,7 @@ pub struct Node {
     supervisor: SupervisorHandle,
     power: Power,
     applier: Applier,
+    upgrader: Upgrader,
     events: events::EventLog,
 }
 
@@ -78,7 +80,8 @@ fn listen() -> std::io::Result<UnixListener> {
 pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power: Power) -> anyhow::Result<()> {
     resources::publish_definitions(&store);
     let (applier, events) = (Applier::new(store.clone(), power.clone()), events::EventLog::record(&store));
-    let node = Node { store, logs, supervisor, power, applier, events };
+    let upgrader = Upgrader::new(store.clone(), power.clone());
+    let node = Node { store, logs, supervisor, power, applier, upgrader, events };
     let server = tonic::transport::Server::builder()
         .add_service(MachineServiceServer::new(node.clone()))
         .add_service(EtcdServiceServer::new(node.clone()))

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use corten_disk::block::{BlockDisk, SYS_BLOCK};
+use corten_disk::slots::{Slot, Slots};
 use corten_disk::{Ids, Partition, Role, RootSource, Table};
 use corten_node::paths;
 
@@ -29,6 +30,25 @@ pub fn find() -> Result<Option<BlockDisk>> {
         },
     };
     BlockDisk::named(Path::new(SYS_BLOCK), &name).with_context(|| format!("the system disk {name} is gone")).map(Some)
+}
+
+/// `None` in a sandbox and on the ISO.
+pub fn running_slot() -> Result<Option<Slot>> {
+    if corten_node::in_sandbox() {
+        return Ok(None);
+    }
+    Ok(match root_source()? {
+        RootSource::Slot { slot, .. } => Slot::of(slot),
+        RootSource::Iso { .. } => None,
+    })
+}
+
+/// Holds the disk's [`lock`] until it is dropped. It blocks.
+pub fn open_slots() -> Result<Slots<File>> {
+    let (running, disk) = running_slot()?.zip(find()?).context("the node does not run from a slot")?;
+    let device = File::options().read(true).write(true).open(disk.path());
+    let device = device.and_then(|device| device.lock().map(|()| device));
+    Ok(Slots::new(device.with_context(|| format!("opening {}", disk.path().display()))?, read_table(&disk)?, running))
 }
 
 pub fn record_install(disk: &BlockDisk) -> Result<()> {

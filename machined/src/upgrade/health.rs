@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use crate::facts::ephemeral_is_ready;
-use crate::lifecycle::config_is_in_use;
+use crate::machine_config::MachineConfig;
 use crate::network::NodeAddress;
 use crate::runtime::Store;
 use crate::services::{ServiceSpec, ServiceState, ServiceStatus, is_ready, system};
@@ -19,7 +19,11 @@ struct Fact {
 }
 
 const FACTS: [Fact; 3] = [
-    Fact { name: "config", holds: config_is_in_use, otherwise: "the config does not load" },
+    Fact {
+        name: "config",
+        holds: |store| MachineConfig::active(store).is_some(),
+        otherwise: "the config does not load",
+    },
     Fact { name: "ephemeral", holds: ephemeral_is_ready, otherwise: "EPHEMERAL is not mounted" },
     Fact { name: "address", holds: has_address, otherwise: "the node has no network address" },
 ];

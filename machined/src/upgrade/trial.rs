@@ -8,8 +8,8 @@ use corten_node::init_request::{InitRequest, PowerAction};
 use tokio::time::Instant;
 
 use super::disk::{boot_id, now, on_slots, with_slots};
-use super::status::{Activity, BootSlot, UpgradeStatus};
 use super::health;
+use super::status::{Activity, BootSlot, UpgradeStatus};
 use crate::lifecycle::{Power, PowerOperation};
 use crate::machine_config::MachineConfig;
 use crate::network::NodeAddress;

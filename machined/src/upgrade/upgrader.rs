@@ -91,7 +91,8 @@ impl Upgrader {
         ensure!(!corten_node::in_sandbox(), "a sandbox node has no boot slots; use the qemu provisioner");
         ensure!(storage::running_slot()?.is_some(), "the node runs from the ISO; apply a config to install it first");
         check_staying_up(&self.store)?;
-        let activity = Activity::current(&self.store).context("the slots cannot be read; see `osctl get conditions`")?;
+        let activity =
+            Activity::current(&self.store).context("the slots cannot be read; see `osctl get conditions`")?;
         match self.one_at_a_time.clone().try_lock_owned() {
             Ok(turn) if activity.departure().is_none() => Ok((turn, activity)),
             _ => bail!("another upgrade or rollback is under way; see `osctl get upgrades`"),

@@ -172,7 +172,8 @@ impl<D: Device> Slots<D> {
         let running = self.running;
         self.record(|ledger| {
             let upgrade = ledger.open_mut().filter(|upgrade| upgrade.tries(running))?;
-            upgrade.state = State::Trial;
+            // Firmware that cannot count boots the slot again, and that is a new try.
+            (upgrade.state, upgrade.cause, upgrade.reason) = (State::Trial, None, String::new());
             Some(upgrade.clone())
         })
     }
@@ -232,7 +233,7 @@ impl<D: Device> Slots<D> {
     }
 
     fn withdraw_trial(&mut self) -> Result<()> {
-        for name in self.read_esp(trial_names)? {
+        for name in self.read_esp(|root| trial_names(root))? {
             self.write_esp(|root| root.open_dir(entries::FOLDER)?.remove(&name))?;
         }
         Ok(())
