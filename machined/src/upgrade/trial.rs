@@ -79,7 +79,7 @@ impl Judge {
         self.healthy_since = None;
         let (lacking, timeout) = (lacking.join("; "), upgrade.health_timeout_seconds);
         // Uptime neither starts again with machined nor jumps with the clock.
-        match u64::from(timeout).saturating_sub(sysinfo::System::uptime()) {
+        match u64::from(timeout).saturating_sub(sysinfo::System::uptime()?) {
             0 => {
                 let reason = format!("the node did not regain its health in {timeout} s: {lacking}");
                 fall_back(pass, &self.power, Cause::Unhealthy, reason).await

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use corten_disk::slots::{Cause, Installed, State, Upgrade};
 use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 
@@ -12,7 +12,7 @@ use super::disk::{boot_id, enter_running_system, now, on_slots};
 use super::{Activity, Release, health, trial};
 use crate::lifecycle::{self, Power, PowerOperation};
 use crate::runtime::Store;
-use crate::{etcd, facts, storage};
+use crate::{containers, etcd, facts, kubernetes, storage};
 
 const HEALTH_TIMEOUT_SECONDS: std::ops::RangeInclusive<u32> = 10..=24 * 3600;
 
@@ -153,7 +153,7 @@ impl Reservation {
             Ok(slots.write_idle(&system, &uki, release.slot_image())?)
         });
         let wrote = wrote.await.with_context(|| format!("writing slot {slot}"))?;
-        //RETAIN
+        containers::retain_binaries(store).await.context("keeping the running Kubernetes for the new release")?;
         let next = if self.options.prepare {
             on_slots(store, |slots| Ok(slots.amend(|upgrade| upgrade.close(State::Prepared, &now()))?)).await?;
             "Upgrade again without --prepare to start it."
@@ -172,7 +172,12 @@ impl Reservation {
         let health = health::observe(store);
         let note = |upgrade: &mut Upgrade| (upgrade.state, upgrade.health) = (State::Draining, health);
         on_slots(store, |slots| Ok(slots.amend(note)?)).await?;
-        //DRAIN
+        if !self.options.stage {
+            match kubernetes::drain(store).await {
+                Err(error) if self.options.force => tracing::warn!("going on without the drain: {error:#}"),
+                drained => drained.map_err(|error| anyhow!("{error:#}; --stage skips the drain"))?,
+            }
+        }
         check_staying_up(store)?;
         on_slots(store, |slots| {
             lifecycle::keep_config_for(slots.running())?;
@@ -198,7 +203,10 @@ async fn roll_back(store: &Store) -> Result<()> {
     });
     let system = system.await?;
     etcd::prepare_for_upgrade(store, &system.etcd_version).await?;
-    //RETAIN2
+    // A rollback is the way out for a broken node, so it goes ahead without them.
+    if let Err(error) = containers::retain_binaries(store).await {
+        tracing::warn!("keeping the running Kubernetes for the other slot: {error:#}");
+    }
     check_staying_up(store)?;
     let record = Upgrade { to: system.version, ..new_record()? };
     let switched = on_slots(store, |slots| {

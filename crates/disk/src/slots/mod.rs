@@ -93,13 +93,13 @@ impl<D: Device> Slots<D> {
     }
 
     pub fn entries(&mut self) -> Result<Entries> {
+        let trial = self.trial_names()?.iter().find_map(|name| entries::trial_state(name));
         self.read_esp(|root| {
-            let mut found = Entries::default();
+            let mut found = Entries { trial, ..Entries::default() };
             for slot in Slot::ALL {
                 let text = io::read_to_string(root.open_file(&entries::standing_path(slot))?)?;
                 found.generations[slot as usize] = entries::generation(&text);
             }
-            found.trial = trial_names(root)?.iter().find_map(|name| entries::trial_state(name));
             Ok(found)
         })
     }
@@ -232,8 +232,15 @@ impl<D: Device> Slots<D> {
         if found.is_good(self.idle()) { self.set_generation(self.idle(), None) } else { Ok(()) }
     }
 
+    fn trial_names(&mut self) -> Result<Vec<String>> {
+        let mut names: Vec<_> =
+            self.read_esp(|root| root.open_dir(entries::FOLDER)?.iter().map(|entry| Ok(entry?.file_name())).collect())?;
+        names.retain(|name| entries::trial_state(name).is_some());
+        Ok(names)
+    }
+
     fn withdraw_trial(&mut self) -> Result<()> {
-        for name in self.read_esp(|root| trial_names(root))? {
+        for name in self.trial_names()? {
             self.write_esp(|root| root.open_dir(entries::FOLDER)?.remove(&name))?;
         }
         Ok(())
@@ -257,11 +264,4 @@ impl<D: Device> Slots<D> {
         self.read_esp(work)?;
         Ok(self.disk.sync()?)
     }
-}
-
-fn trial_names<V: Read + Write + Seek>(root: &esp::Folder<'_, V>) -> io::Result<Vec<String>> {
-    let names = root.open_dir(entries::FOLDER)?.iter().map(|entry| Ok(entry?.file_name()));
-    let mut names = names.collect::<io::Result<Vec<_>>>()?;
-    names.retain(|name| entries::trial_state(name).is_some());
-    Ok(names)
 }
