@@ -14,8 +14,9 @@ ifdef VERSION
 export CORTEN_VERSION := $(VERSION)
 endif
 
-PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpgv gpg gpg-agent \
-	iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler qemu-system-x86
+PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpg \
+	gpg-agent gpgv iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler \
+	qemu-system-x86
 
 # The same flags everywhere, so that each dependency is compiled once.
 FLAGS := --locked --release --workspace

@@ -16,7 +16,8 @@ pub fn rebuild(env: &Env) -> Result<()> {
     let program = std::env::current_exe()?;
     let (built, binaries) = (program.parent().context("this program has no folder")?, env.home());
     for name in ["init", "machined", "apid", "pause"] {
-        fs::copy(built.join(name), binaries.join(name))?;
+        fs::copy(built.join(name), binaries.join(name))
+            .with_context(|| format!("{name} is not beside this program"))?;
     }
     let build = || {
         // Bytes after the end of a program change its hash and nothing else.

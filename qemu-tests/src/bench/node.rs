@@ -14,7 +14,11 @@ const POLL_LIMIT: Duration = Duration::from_secs(2);
 pub fn run(env: &Env, provisioner: Provisioner) -> Result<()> {
     let started = Instant::now();
     env.with_cluster(provisioner, "", |cluster| {
-        Samples(vec![started.elapsed()]).print(&format!("{provisioner}: `osctl cluster create` to healthy"));
+        row(
+            &format!("{provisioner}: `osctl cluster create` to healthy"),
+            &format!("{:.2?}", started.elapsed()),
+            "one run",
+        );
         cluster.import_busybox()?;
         let runs = if provisioner == Provisioner::Qemu { 3 } else { 5 };
         let boots: Vec<_> = (0..runs).map(|_| boot(cluster)).collect::<Result<_>>()?;
