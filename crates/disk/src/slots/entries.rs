@@ -11,6 +11,7 @@ pub(crate) const FOLDER: &str = "loader/entries";
 const SECTOR: usize = 512;
 /// Also how the short name of a trial entry begins, which is all that a torn write may leave of it.
 const TRIAL: &str = "try-";
+pub(super) const STAGED_TRIAL: &str = "loader/entries/try-new";
 
 /// What the entries say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +21,7 @@ pub struct Entries {
     pub(super) trial: Option<Try>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Try {
     Unused,
     Spent,
@@ -78,10 +79,14 @@ pub(super) fn trial_text(slot: Slot) -> String {
     format!("title Corten, slot {slot} on trial\nsort-key 0\nefi /{}\n", uki_path(slot))
 }
 
-/// `None` for the name of any other file.
+/// Whether the file is a trial entry, or what a power cut left of one.
+pub(super) fn is_trial(name: &str) -> bool {
+    name.to_ascii_lowercase().starts_with(TRIAL)
+}
+
 pub(super) fn trial_state(name: &str) -> Option<Try> {
-    let is_trial = name.to_ascii_lowercase().starts_with(TRIAL);
-    is_trial.then_some(if name.ends_with("+1.conf") { Try::Unused } else { Try::Spent })
+    let (_, counter) = name.strip_prefix(TRIAL)?.strip_suffix(".conf")?.split_once('+')?;
+    Some(if counter.starts_with('0') { Try::Spent } else { Try::Unused })
 }
 
 impl Slot {

@@ -93,7 +93,7 @@ impl<D: Device> Slots<D> {
     }
 
     pub fn entries(&mut self) -> Result<Entries> {
-        let trial = self.trial_names()?.iter().find_map(|name| entries::trial_state(name));
+        let trial = self.trial_names()?.iter().filter_map(|name| entries::trial_state(name)).min();
         self.read_esp(|root| {
             let mut found = Entries { trial, ..Entries::default() };
             for slot in Slot::ALL {
@@ -144,7 +144,8 @@ impl<D: Device> Slots<D> {
     pub fn write_idle(&mut self, system: &Installed, uki: &[u8], image: impl Read) -> Result<bool> {
         let (idle, root) = (self.idle(), system.root.parse::<Root>()?);
         self.check_room(&root, uki.len() as u64)?;
-        let is_there = self.verify_idle(system).is_ok();
+        // Reading right is not enough: after a cut, FAT may have a file's last cluster down as free.
+        let is_there = self.ledger()?.slots.get(&idle) == Some(system) && self.verify_idle(system).is_ok();
         if !is_there {
             self.retire_idle()?;
             self.record(|ledger| ledger.slots.remove(&idle))?;
@@ -154,8 +155,8 @@ impl<D: Device> Slots<D> {
             self.write_esp(|root| root.open_file(&path)?.truncate())?;
             self.write_esp(|root| esp::write_file(root, &path, uki))?;
             self.verify_idle(system)?;
+            self.record(|ledger| ledger.slots.insert(idle, system.clone()))?;
         }
-        self.record(|ledger| ledger.slots.insert(idle, system.clone()))?;
         Ok(!is_there)
     }
 
@@ -164,7 +165,9 @@ impl<D: Device> Slots<D> {
         let idle = self.idle();
         self.retire_idle()?;
         self.amend(|upgrade| upgrade.state = State::Rebooting)?;
-        self.write_esp(|root| esp::write_file(root, &entries::trial_path(idle), entries::trial_text(idle).as_bytes()))
+        // Under its final name, a torn entry could show what its cluster held before: the other slot's trial.
+        self.write_esp(|root| esp::write_file(root, entries::STAGED_TRIAL, entries::trial_text(idle).as_bytes()))?;
+        self.write_esp(|root| root.rename(entries::STAGED_TRIAL, root, &entries::trial_path(idle)))
     }
 
     /// For init: if this boot is an upgrade's try, notes that it got this far and returns the upgrade.
@@ -235,7 +238,7 @@ impl<D: Device> Slots<D> {
     fn trial_names(&mut self) -> Result<Vec<String>> {
         let mut names: Vec<_> =
             self.read_esp(|root| root.open_dir(entries::FOLDER)?.iter().map(|entry| Ok(entry?.file_name())).collect())?;
-        names.retain(|name| entries::trial_state(name).is_some());
+        names.retain(|name| entries::is_trial(name));
         Ok(names)
     }
 

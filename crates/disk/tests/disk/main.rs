@@ -1,5 +1,7 @@
 //! Tests of the disk formats, on image files and on a disk in memory.
 
+#[cfg(test)]
+mod boot_loader;
 mod model;
 #[cfg(test)]
 mod outside_tools;
@@ -7,3 +9,5 @@ mod outside_tools;
 mod power_cuts;
 #[cfg(test)]
 mod refusals;
+#[cfg(test)]
+mod slots;

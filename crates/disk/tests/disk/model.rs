@@ -7,6 +7,7 @@ use corten_disk::{Device, Ids, Root, System, Table, verity, write_system_disk};
 
 const SECTOR: usize = 512;
 
+#[derive(Clone)]
 pub struct Sample {
     pub loader: Vec<u8>,
     pub uki: Vec<u8>,
@@ -42,6 +43,8 @@ pub struct ModelDisk {
     position: u64,
     /// The power fails in the sync after this many.
     pub syncs_left: Option<u32>,
+    /// The power fails after this many syncs and changes to a sector.
+    pub writes_left: Option<u32>,
 }
 
 impl ModelDisk {
@@ -70,6 +73,13 @@ impl ModelDisk {
     }
 }
 
+fn spend(budget: &mut Option<u32>) -> io::Result<()> {
+    if let Some(left) = budget {
+        *left = left.checked_sub(1).ok_or_else(|| io::Error::other("power cut"))?;
+    }
+    Ok(())
+}
+
 impl Read for ModelDisk {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (sector, _, range) = self.advance(buffer.len());
@@ -83,6 +93,7 @@ impl Write for ModelDisk {
         let before = sector;
         let count = (&mut sector[range]).write(bytes)?;
         if sector != before {
+            spend(&mut self.writes_left)?;
             self.unsynced.insert(number, sector);
         }
         Ok(count)
@@ -106,9 +117,8 @@ impl Seek for ModelDisk {
 
 impl Device for ModelDisk {
     fn sync(&mut self) -> io::Result<()> {
-        if let Some(left) = &mut self.syncs_left {
-            *left = left.checked_sub(1).ok_or_else(|| io::Error::other("power cut"))?;
-        }
+        spend(&mut self.syncs_left)?;
+        spend(&mut self.writes_left)?;
         self.durable.append(&mut self.unsynced);
         Ok(())
     }

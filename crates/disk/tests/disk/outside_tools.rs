@@ -5,10 +5,12 @@ use std::io::{Read, Seek, SeekFrom, copy};
 use std::path::Path;
 use std::process::Command;
 
+use corten_disk::slots::{Slot, Slots};
 use corten_disk::{Contents, Ids, MIN_DISK_SIZE, Partition, Role, Table, esp, write_image};
 use tempfile::NamedTempFile;
 
 use crate::model::Sample;
+use crate::slots::installed;
 
 fn run(tool: &str, arguments: &[&str], file: &Path) -> String {
     let output = Command::new(Path::new("/usr/sbin").join(tool)).args(arguments).arg(file).output().unwrap();
@@ -71,6 +73,23 @@ fn the_image_is_valid_and_the_same_each_time() {
         assert!(first == second, "{}", partition.label);
     }
     assert!(report.contains(&Ids::IMAGE.0.to_string().to_uppercase()));
+}
+
+#[test]
+fn the_efi_partition_stays_valid_through_upgrades() {
+    for sector_size in [512, 4096] {
+        let mut disk = tempfile::tempfile().unwrap();
+        disk.set_len(MIN_DISK_SIZE).unwrap();
+        let efi = Sample::new(3).install(&mut disk, sector_size).unwrap().get(Role::Efi).unwrap();
+        for (version, running) in [(4, Slot::A), (5, Slot::B), (6, Slot::A)] {
+            let (table, release) = (Table::read(&mut disk, sector_size).unwrap(), Sample::new(version));
+            let mut slots = Slots::new(&mut disk, table, running);
+            slots.bless("").unwrap();
+            slots.write_idle(&installed(&release, version), &release.uki, &release.image.get_ref()[..]).unwrap();
+            slots.switch().unwrap();
+            check_fat(extract(&disk, &efi).path());
+        }
+    }
 }
 
 #[test]
