@@ -57,6 +57,9 @@ pub enum Command {
     /// Reboot nodes, all at once
     #[command(after_help = "Example:\n  osctl reboot -n 10.0.0.2")]
     Reboot(power::RebootArgs),
+    /// Reboot nodes into the release that they ran before
+    #[command(after_help = "Example:\n  osctl get bootslots -n 10.0.0.2\n  osctl rollback -n 10.0.0.2")]
+    Rollback(power::RollbackArgs),
     /// Power nodes off
     #[command(after_help = "Example:\n  osctl shutdown -n 10.0.0.2 --wait=false")]
     Shutdown(power::ShutdownArgs),
@@ -76,6 +79,7 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Dmesg(args) => logs::dmesg(options, args).await,
         Command::Image(command) => image::run(options, command).await,
         Command::Reboot(args) => power::reboot(options, args).await,
+        Command::Rollback(args) => power::rollback(options, args).await,
         Command::Shutdown(args) => power::shutdown(options, args).await,
     }
 }

@@ -1,4 +1,4 @@
-//! `osctl reboot` and `osctl shutdown`
+//! `osctl reboot`, `osctl rollback` and `osctl shutdown`
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use corten_api::machine::machine_status_event::MachineStage;
 use corten_api::machine::{
-    Event, EventsRequest, MachineStatusEvent, ReadRequest, RebootRequest, ShutdownRequest, reboot_request, task_event,
+    Event, EventsRequest, MachineStatusEvent, ReadRequest, RebootRequest, RollbackRequest, ShutdownRequest,
+    reboot_request, task_event,
 };
 use corten_api::{BOOT_ID_PATH, EventPayload, STOP_ALL_SERVICES_TASK};
 use futures_util::TryStreamExt;
@@ -47,6 +48,12 @@ pub struct ShutdownArgs {
 }
 
 #[derive(clap::Args)]
+pub struct RollbackArgs {
+    #[command(flatten)]
+    wait: Wait,
+}
+
+#[derive(clap::Args)]
 struct Wait {
     /// Wait until it is over. --wait=false returns at once
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, value_name = "BOOL")]
@@ -64,15 +71,30 @@ pub async fn reboot(options: &Options, args: RebootArgs) -> Result<()> {
         RebootMode::Force => reboot_request::Mode::Force,
     };
     let request = RebootRequest { mode: mode.into() };
-    each_within(options, &args.wait, async |node, progress| {
+    restart(options, &args.wait, async |connection| {
+        Ok(only(connection.machine().reboot(request).await?.into_inner().messages)?.actor_id)
+    })
+    .await
+}
+
+pub async fn rollback(options: &Options, args: RollbackArgs) -> Result<()> {
+    restart(options, &args.wait, async |connection| {
+        // The reply names no actor.
+        only(connection.machine().rollback(RollbackRequest {}).await?.into_inner().messages).map(|_| String::new())
+    })
+    .await
+}
+
+/// `start` makes a node reboot, and gives the id of that operation.
+async fn restart(options: &Options, wait: &Wait, start: impl AsyncFn(&Connection) -> Result<String>) -> Result<()> {
+    each_within(options, wait, async |node, progress| {
         let connection = node.connect().await?;
-        let start = async || only(connection.machine().reboot(request).await?.into_inner().messages);
-        if !args.wait.wait {
-            return start().await.map(|_| "rebooting");
+        if !wait.wait {
+            return start(&connection).await.map(|_| "rebooting");
         }
         let old_boot = boot_id(&connection).await?;
         let events = subscribe(&connection).await?;
-        let mut descent = Descent::new(start().await?.actor_id);
+        let mut descent = Descent::new(start(&connection).await?);
         progress.waiting("waiting for the node to go down");
         descent.follow(events, progress).await?;
         node.retry(progress, async |connection| {
