@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
-const PROTOS: [&str; 5] = ["cluster.proto", "corten.proto", "cosi.proto", "machine.proto", "storage.proto"];
+const PROTOS: [&str; 6] =
+    ["cluster.proto", "corten.proto", "corten_upgrade.proto", "cosi.proto", "machine.proto", "storage.proto"];
 
 /// Messages that can hold keys. `lib.rs` gives them a `Debug` that shows nothing.
 const SECRET: [&str; 4] =

@@ -63,6 +63,9 @@ pub const BOOT_ID_PATH: &str = "/proc/sys/kernel/random/boot_id";
 /// The namespace and type of the resources that describe every resource type.
 pub const RESOURCE_DEFINITIONS: (&str, &str) = ("meta", "ResourceDefinitions.meta.cosi.dev");
 
+/// The namespace and type of the resources by which a waiting client learns how an upgrade ended.
+pub const UPGRADES: (&str, &str) = ("runtime", "Upgrades.runtime.corten.dev");
+
 /// Whether a call comes from osctl, which knows Corten's own config documents.
 pub fn is_corten_client(metadata: &tonic::metadata::MetadataMap) -> bool {
     metadata.get(RUNTIME_HEADER.0).is_some_and(|runtime| runtime == RUNTIME_HEADER.1)

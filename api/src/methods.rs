@@ -47,6 +47,10 @@ pub const METHODS: &[Method] = &[
     method("/cluster.ClusterService/HealthCheck", READER, Replies::Stream),
     method("/corten.v1.EtcdService/SaveSnapshot", OPERATOR, Replies::Envelope),
     method("/corten.v1.ImageService/Import", ADMIN, Replies::Envelope),
+    method("/corten.v1.UpgradeService/AddKey", ADMIN, Replies::Envelope),
+    method("/corten.v1.UpgradeService/Install", ADMIN, Replies::Stream),
+    method("/corten.v1.UpgradeService/ListKeys", READER, Replies::Envelope),
+    method("/corten.v1.UpgradeService/RemoveKey", ADMIN, Replies::Envelope),
     method("/cosi.resource.State/Get", READER, Replies::Bare).also_in_maintenance(),
     method("/cosi.resource.State/List", READER, Replies::BareStream).also_in_maintenance(),
     method("/cosi.resource.State/Watch", READER, Replies::BareStream).also_in_maintenance(),
@@ -70,6 +74,7 @@ pub const METHODS: &[Method] = &[
     method("/machine.MachineService/ServiceStart", OPERATOR, Replies::Envelope),
     method("/machine.MachineService/ServiceStop", OPERATOR, Replies::Envelope),
     method("/machine.MachineService/Shutdown", OPERATOR, Replies::Envelope),
+    method("/machine.MachineService/Upgrade", ADMIN, Replies::Envelope),
     method("/machine.MachineService/Version", READER, Replies::Envelope).also_in_maintenance(),
     method("/storage.StorageService/Disks", READER, Replies::Envelope).also_in_maintenance(),
 ];
@@ -153,7 +158,21 @@ mod tests {
         let others = allowed(Access::Roles(vec![Role::Operator, Role::Reader, Role::EtcdBackup]));
         let mut admin_only = allowed(Access::Roles(vec![Role::Admin]));
         admin_only.retain(|method| !others.contains(method));
-        assert_eq!(admin_only, ["Import", "ApplyConfiguration", "Bootstrap", "Kubeconfig", "Read"]);
+        assert_eq!(
+            admin_only,
+            [
+                "Import",
+                "AddKey",
+                "Install",
+                "RemoveKey",
+                "ApplyConfiguration",
+                "Bootstrap",
+                "Kubeconfig",
+                "Read",
+                "Rollback",
+                "Upgrade"
+            ]
+        );
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub mod image;
 mod kernel;
 mod output;
 mod parallel;
+pub mod push;
 mod root;
 mod signing;
 pub mod sources;

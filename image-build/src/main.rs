@@ -8,7 +8,7 @@ use clap::{Args, Parser};
 use image_build::cache::Cache;
 use image_build::sources::{Mirrors, Sources};
 use image_build::spec::Spec;
-use image_build::{image, test_tools};
+use image_build::{image, push, test_tools};
 
 /// Builds Corten's disk image, ISO and upgrade file
 #[derive(Parser)]
@@ -21,6 +21,8 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Upload an upgrade file to an OCI registry
+    Push(push::Options),
     /// Write talosctl, kubectl and busybox.tar, for the system tests
     TestTools(Common),
 }
@@ -62,6 +64,7 @@ fn run(command: &Command) -> Result<()> {
             }
             image::build(&spec, &Sources::new(&common.mirrors, &cache), &cache, options, &common.out)
         }
+        Command::Push(options) => push::run(options),
         Command::TestTools(common) => {
             let (spec, cache) = common.open()?;
             test_tools::write(&spec, &Sources::new(&common.mirrors, &cache), &common.out)

@@ -16,6 +16,7 @@ use common::{IMAGE_BUILD, ROOTFS, Server, refusal, run};
 use corten_disk::{Role, Table};
 use corten_node::bundle::Bundle;
 use corten_node::paths;
+use corten_upgrade::{Assembly, Index, Stored, UpgradeFile};
 use image_build::cache::Cache;
 use image_build::sources::{Mirrors, Sources};
 use image_build::spec::Spec;
@@ -38,6 +39,7 @@ fn workspace() -> Result<tempfile::TempDir> {
 fn build(workspace: &Path, out: &str) -> Command {
     let mut command = Command::new(IMAGE_BUILD);
     command.current_dir(workspace).args(["build", "--binaries", "bin", "--out", out]);
+    command.env("XDG_CONFIG_HOME", workspace.join("config")).env_remove("SIGNING_KEY");
     command
 }
 
@@ -120,6 +122,7 @@ fn check_rebuild(folder: &Path) -> Result<()> {
     let mut rebuild = Command::new("sh");
     rebuild.current_dir(folder).args(["-c", "umask 077 && exec \"$@\"", "sh", IMAGE_BUILD]);
     rebuild.args(build(folder, "second").get_args()).env("XDG_CACHE_HOME", cache).env("TZ", "Asia/Tokyo");
+    rebuild.env("SIGNING_KEY", "config/corten/signing.key");
     run(empty_mirror.mirror_for(&mut rebuild))?;
     assert_eq!(empty_mirror.requests(), 0);
     for name in OUTPUTS {
@@ -157,6 +160,43 @@ fn check_root(folder: &Path, manifest: &serde_json::Value) -> Result<()> {
     modprobe.args(["--show-depends", "--config", "/dev/null", "--dirname"]).arg(inside("/"));
     let plan = run(modprobe.args(["--set-version", manifest["kernel"].as_str().unwrap_or_default(), "nft-expr-masq"]))?;
     assert!(plan.contains("/nf_tables.ko") && plan.contains("/nft_masq.ko"), "{plan}");
+    Ok(())
+}
+
+#[test]
+fn a_release_that_changes_only_our_programs_moves_under_15_percent() -> Result<()> {
+    let workspace = workspace()?;
+    let folder = workspace.path();
+    run(&mut build(folder, "old"))?;
+    assert_eq!(folder.join("config/corten/signing.key").metadata()?.mode() & 0o777, 0o600);
+    for name in ["init", "machined", "apid", "pause"] {
+        // Another static program, which shares no chunk with the first.
+        fs::write(folder.join("bin").join(name), [fs::read(std::env::current_exe()?)?, name.into()].concat())?;
+    }
+    run(build(folder, "new").args(["--version", "9.9", "--kernel-arg", "one=1", "--kernel-arg", "two"]))?;
+
+    let open = |out: &str| UpgradeFile::open(&folder.join(out).join("corten-vm.upgrade"));
+    let slot = |out: &str, file: &UpgradeFile| {
+        extract(&folder.join(out).join("corten-vm.raw"), Role::RootA, file.manifest.slot_image.size)
+    };
+    let (old, new) = (open("old")?, open("new")?);
+    let (manifest, layout) = new.header.manifest(&[old.header.signer()])?;
+    let own = Index::scan(File::open(slot("old", &old)?)?, 0..old.manifest.slot_image.size);
+    let mut assembly = Assembly::new(layout, own, tempfile::tempfile_in(folder)?);
+    let old_uki = old.chunks.iter().take(old.manifest.uki.chunks.len()).map(|stored| old.read(*stored));
+    assembly.copy_from(&old_uki.collect::<Result<Vec<_>, _>>()?.concat()[..])?;
+    let missing = assembly.missing();
+    let moved = Stored::total(&missing) + new.header.as_bytes().len() as u64;
+    assert!(moved * 100 < manifest.size() * 15, "{moved} of {} bytes", manifest.size());
+
+    missing.into_iter().try_for_each(|stored| assembly.receive(stored, &new.read(stored)?))?;
+    io::copy(&mut assembly.read(&manifest.slot_image), &mut File::create(folder.join("assembled"))?)?;
+    run(Command::new("cmp").args([slot("new", &new)?, folder.join("assembled")]))?;
+    let mut uki = Vec::new();
+    assembly.read(&manifest.uki).read_to_end(&mut uki)?;
+    let cmdline = object::File::parse(&uki[..])?.section_by_name(".cmdline").unwrap().data()?;
+    assert!(cmdline.ends_with(format!(" one=1 two corten.root={}", manifest.root).as_bytes()));
+    assert_eq!(manifest.version, "9.9");
     Ok(())
 }
 

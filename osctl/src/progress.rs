@@ -5,13 +5,14 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::connection::DialError;
 use crate::error;
 use crate::output::escape_line;
 
 const SPINNER_TEMPLATE: &str = "{spinner} {elapsed:>3} {wide_msg}";
+const BAR_TEMPLATE: &str = "{spinner} {elapsed:>3} {msg} {wide_bar} {bytes}/{total_bytes}";
 const SPINNER_STEP: Duration = Duration::from_millis(100);
 
 static SPINNERS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -20,6 +21,10 @@ static SPINNERS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 pub fn note(text: &str) {
     // With standard error gone there is nobody to tell.
     let _ = SPINNERS.suspend(|| writeln!(std::io::stderr(), "{}", crate::output::escape(text.trim_end())));
+}
+
+fn style(template: &'static str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is a constant")
 }
 
 pub struct Progress {
@@ -31,8 +36,7 @@ pub struct Progress {
 impl Progress {
     /// Every line starts with `label`: the name of a node or of a cluster.
     pub fn new(label: &str) -> Progress {
-        let style = ProgressStyle::with_template(SPINNER_TEMPLATE).ok().filter(|_| std::io::stderr().is_terminal());
-        let spinner = style.map(|style| SPINNERS.add(ProgressBar::new_spinner().with_style(style)));
+        let spinner = std::io::stderr().is_terminal().then(|| SPINNERS.add(ProgressBar::new_spinner()));
         Progress { label: label.to_owned(), spinner, current: Mutex::default() }
     }
 
@@ -45,11 +49,24 @@ impl Progress {
         what.clone_into(&mut current);
         match &self.spinner {
             Some(spinner) => {
+                spinner.set_style(style(SPINNER_TEMPLATE));
                 spinner.set_message(escape_line(&format!("{}: {what}", self.label)).into_owned());
                 spinner.enable_steady_tick(SPINNER_STEP);
             }
             None => self.note(what),
         }
+    }
+
+    /// Shows how far a transfer is: a bar on a terminal, and elsewhere a line for each quarter.
+    pub fn transferring(&self, what: &str, done: u64, total: u64) {
+        let Some(bar) = &self.spinner else {
+            let percent = done.saturating_mul(4).checked_div(total).unwrap_or(4).saturating_mul(25);
+            return self.waiting(&format!("{what} {}: {percent}%", HumanBytes(total)));
+        };
+        self.waiting(what);
+        bar.set_length(total);
+        bar.set_position(done);
+        bar.set_style(style(BAR_TEMPLATE));
     }
 
     pub fn waiting_for_api(&self, failure: &anyhow::Error) {

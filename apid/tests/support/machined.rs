@@ -200,6 +200,10 @@ impl MachineService for Mock {
         envelope!(RebootResponse, Reboot { actor_id: self.record().go_down() })
     }
 
+    async fn upgrade(&self, _: Request<UpgradeRequest>) -> Reply<UpgradeResponse> {
+        Err(Status::failed_precondition("a mock has no slots"))
+    }
+
     async fn rollback(&self, _: Request<RollbackRequest>) -> Reply<RollbackResponse> {
         Err(Status::failed_precondition("there is nothing to roll back to"))
     }

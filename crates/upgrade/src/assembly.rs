@@ -1,58 +1,36 @@
 //! Putting a release together from what a node has and what it receives.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, Cursor, Read};
 use std::os::unix::fs::FileExt;
 
 use crate::manifest::cut;
-use crate::{Chunk, Part, Result, Stored};
-
-#[derive(Clone, Copy)]
-enum Place {
-    Missing,
-    Staged(u64),
-    /// An index into `lenders`, and an offset.
-    Lent(usize, u64),
-}
+use crate::{Chunk, Index, Part, Result, Stored};
 
 /// Knows where each chunk of one release is.
 pub struct Assembly {
     layout: Vec<Stored>,
-    places: HashMap<Chunk, Place>,
-    lenders: Vec<File>,
-    staging: File,
-    staged: u64,
+    own: Index,
+    staging: Index,
+    staged_bytes: u64,
 }
 
 impl Assembly {
-    /// `staging` is an empty file that takes the chunks that cannot be borrowed.
-    pub fn new(layout: Vec<Stored>, staging: File) -> Self {
-        let places = layout.iter().map(|stored| (stored.chunk, Place::Missing)).collect();
-        Self { layout, places, lenders: Vec::new(), staging, staged: 0 }
+    /// `staging` is an empty file, for the chunks that `own` lacks.
+    pub fn new(layout: Vec<Stored>, own: Index, staging: File) -> Self {
+        Self { layout, own, staging: Index { file: staging, offsets: HashMap::new() }, staged_bytes: 0 }
     }
 
-    /// Notes the useful chunks in a range of `file`, which must not change. What precedes a read error stays useful.
-    pub fn borrow_from(&mut self, mut file: File, offset: u64, size: u64) -> io::Result<()> {
-        file.seek(SeekFrom::Start(offset))?;
-        let lender = self.lenders.len();
-        self.lenders.push(file);
-        cut((&self.lenders[lender]).take(size), |at, bytes| {
-            if let Some(place @ Place::Missing) = self.places.get_mut(&Chunk::of(bytes)) {
-                *place = Place::Lent(lender, offset + at);
-            }
-            Ok(())
-        })
-    }
-
-    /// Stages the useful chunks of `content`.
+    /// Stages the missing chunks that `content` has.
     pub fn copy_from(&mut self, content: impl Read) -> io::Result<()> {
-        cut(content, |_, bytes| self.stage(Chunk::of(bytes), bytes))
+        let mut missing: HashSet<_> = self.missing().iter().map(|stored| stored.chunk).collect();
+        cut(content, |_, bytes| missing.take(&Chunk::of(bytes)).map_or(Ok(()), |chunk| self.stage(chunk, bytes)))
     }
 
     /// In the order of the file.
     pub fn missing(&self) -> Vec<Stored> {
-        self.layout.iter().copied().filter(|stored| matches!(self.places[&stored.chunk], Place::Missing)).collect()
+        self.layout.iter().copied().filter(|stored| self.find(stored.chunk).is_none()).collect()
     }
 
     /// Checks a chunk that was missing, and stages it.
@@ -62,12 +40,14 @@ impl Assembly {
     }
 
     fn stage(&mut self, chunk: Chunk, bytes: &[u8]) -> io::Result<()> {
-        if let Some(place @ Place::Missing) = self.places.get_mut(&chunk) {
-            self.staging.write_all_at(bytes, self.staged)?;
-            *place = Place::Staged(self.staged);
-            self.staged += bytes.len() as u64;
-        }
+        self.staging.file.write_all_at(bytes, self.staged_bytes)?;
+        self.staging.offsets.insert(chunk, self.staged_bytes);
+        self.staged_bytes += bytes.len() as u64;
         Ok(())
+    }
+
+    fn find(&self, chunk: Chunk) -> Option<(&File, u64)> {
+        [&self.own, &self.staging].into_iter().find_map(|index| Some((&index.file, *index.offsets.get(&chunk)?)))
     }
 
     pub fn read<'a>(&'a self, part: &'a Part) -> PartReader<'a> {
@@ -75,11 +55,8 @@ impl Assembly {
     }
 
     fn load(&self, chunk: Chunk) -> io::Result<Vec<u8>> {
-        let (file, offset) = match self.places.get(&chunk) {
-            Some(Place::Staged(offset)) => (&self.staging, *offset),
-            Some(Place::Lent(lender, offset)) => (&self.lenders[*lender], *offset),
-            Some(Place::Missing) | None => return Err(io::Error::other("a chunk of the release was never received")),
-        };
+        let (file, offset) =
+            self.find(chunk).ok_or_else(|| io::Error::other("a chunk of the release was never received"))?;
         let mut bytes = vec![0; chunk.size()];
         file.read_exact_at(&mut bytes, offset)?;
         if Chunk::of(&bytes) != chunk {

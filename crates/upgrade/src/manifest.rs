@@ -111,6 +111,10 @@ impl Stored {
         self.offset + self.chunk.size() as u64
     }
 
+    pub fn total<'a>(chunks: impl IntoIterator<Item = &'a Self>) -> u64 {
+        chunks.into_iter().map(|stored| stored.chunk.size() as u64).sum()
+    }
+
     pub(crate) fn check(self, bytes: &[u8]) -> Result<()> {
         if Chunk::of(bytes) == self.chunk { Ok(()) } else { Err(Error::Corrupted(self.offset)) }
     }

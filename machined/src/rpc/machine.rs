@@ -129,6 +129,12 @@ impl MachineService for Node {
         Ok(Response::new(RebootResponse { messages: vec![Reboot { metadata: None, actor_id }] }))
     }
 
+    async fn upgrade(&self, request: Request<UpgradeRequest>) -> Reply<UpgradeResponse> {
+        announce(&request, "upgrade")?;
+        let message = super::upgrade::from_registry(self, request.into_inner()).await?;
+        Ok(Response::new(UpgradeResponse { messages: vec![message] }))
+    }
+
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<RollbackResponse> {
         announce(&request, "roll back")?;
         self.upgrader.roll_back().await.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;

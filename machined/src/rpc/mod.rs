@@ -11,6 +11,7 @@ mod machine;
 mod resources;
 mod services;
 mod streams;
+mod upgrade;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -21,6 +22,7 @@ use corten_api::Caller;
 use corten_api::cluster::cluster_service_server::ClusterServiceServer;
 use corten_api::corten::etcd_service_server::EtcdServiceServer;
 use corten_api::corten::image_service_server::ImageServiceServer;
+use corten_api::corten::upgrade_service_server::UpgradeServiceServer;
 use corten_api::cosi::state_server::StateServer;
 use corten_api::machine::machine_service_server::MachineServiceServer;
 use corten_api::storage::storage_service_server::StorageServiceServer;
@@ -88,6 +90,7 @@ pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power
         .add_service(ClusterServiceServer::new(node.clone()))
         .add_service(StorageServiceServer::new(node.clone()))
         .add_service(ImageServiceServer::new(node.clone()))
+        .add_service(UpgradeServiceServer::new(node.clone()))
         .add_service(StateServer::new(node));
     Ok(server.serve_with_incoming(UnixListenerStream::new(listen().context("listening for apid")?)).await?)
 }

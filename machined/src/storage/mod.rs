@@ -14,7 +14,7 @@ mod volumes;
 
 pub use disks::{Disk, DiskType};
 pub use provision::{Plan, plan, provision};
-pub use system_disk::{open_slots, running_slot};
+pub use system_disk::{open_running_slot, open_slots, running_slot};
 pub use volumes::{VolumeStatus, mount_state};
 
 use crate::runtime::Runtime;

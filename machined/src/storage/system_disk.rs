@@ -51,6 +51,13 @@ pub fn open_slots() -> Result<Slots<File>> {
     Ok(Slots::new(device.with_context(|| format!("opening {}", disk.path().display()))?, read_table(&disk)?, running))
 }
 
+/// The system disk, for reading, and the offset of the running slot in it. Nothing writes there, so it takes no lock.
+pub fn open_running_slot() -> Result<(File, u64)> {
+    let (running, disk) = running_slot()?.zip(find()?).context("the node does not run from a slot")?;
+    let device = File::open(disk.path()).with_context(|| format!("opening {}", disk.path().display()))?;
+    Ok((device, read_table(&disk)?.get(running.role())?.offset))
+}
+
 pub fn record_install(disk: &BlockDisk) -> Result<()> {
     Ok(corten_node::fs::replace(Path::new(INSTALLED), disk.name.as_bytes(), 0o600, None)?)
 }

@@ -30,18 +30,22 @@ pub async fn on_slots<T: Send + 'static>(
 
 /// An install leaves META empty, so the first system is entered before the node leaves it.
 pub fn enter_running_system(slots: &mut Slots<File>) -> Result<()> {
-    let (running, arguments) = (slots.running(), cmdline::read()?);
-    let root = cmdline::values(&arguments, Root::ARGUMENT).next().context("the kernel arguments name no root")?;
+    let running = slots.running();
     if !slots.ledger()?.slots.contains_key(&running) {
         let system = Installed {
             version: facts::version().to_owned(),
             etcd_version: facts::bundle()?.etcd.clone(),
-            root: root.to_owned(),
+            root: running_root()?.to_string(),
             uki_sha256: slots.uki_sha256(running)?,
         };
         slots.record(|ledger| ledger.slots.insert(running, system))?;
     }
     Ok(())
+}
+
+pub fn running_root() -> Result<Root> {
+    let arguments = cmdline::read()?;
+    Ok(cmdline::values(&arguments, Root::ARGUMENT).next().context("the kernel arguments name no root")?.parse()?)
 }
 
 pub fn boot_id() -> Result<String> {

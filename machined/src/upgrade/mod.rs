@@ -4,12 +4,16 @@
 
 mod disk;
 mod health;
+mod receive;
 mod release;
 mod status;
 mod trial;
+mod trust;
 mod upgrader;
 
+pub use receive::Offer;
 pub use release::Release;
 pub use status::{Activity, is_on_trial, is_under_way};
 pub use trial::{load, spawn};
-pub use upgrader::{Options, Outcome, Reservation, Upgrader};
+pub use trust::Trust;
+pub use upgrader::{Options, Upgrader};

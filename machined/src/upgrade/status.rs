@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use corten_api::UPGRADES;
 use corten_disk::slots::{Cause, Entries, Kind, Ledger, Slot, State, Upgrade};
 use serde::Serialize;
 
@@ -24,7 +25,7 @@ pub struct UpgradeStatus {
 }
 
 impl Resource for UpgradeStatus {
-    const DEFINITION: Definition = Definition::new("runtime", "Upgrades.runtime.corten.dev", "Upgrade").columns(&[
+    const DEFINITION: Definition = Definition::new(UPGRADES.0, UPGRADES.1, "Upgrade").columns(&[
         ("Kind", "{.kind}"),
         ("From", "{.from}"),
         ("To", "{.to}"),

@@ -30,6 +30,7 @@ pub fn load(store: &Store) {
 
 pub fn spawn(runtime: &Runtime, power: Power) {
     runtime.spawn(Judge { power, healthy_since: None, told_init: false });
+    runtime.spawn(super::trust::KeyController);
 }
 
 fn settle(store: &Store) -> Result<()> {

@@ -11,6 +11,8 @@ pub mod kubeconfig;
 mod logs;
 mod power;
 mod service;
+mod trust;
+mod upgrade;
 mod version;
 
 use std::time::Duration;
@@ -60,6 +62,12 @@ pub enum Command {
     /// Reboot nodes into the release that they ran before
     #[command(after_help = "Example:\n  osctl get bootslots -n 10.0.0.2\n  osctl rollback -n 10.0.0.2")]
     Rollback(power::RollbackArgs),
+    /// Install another release of Corten and reboot into it. A node that it breaks goes back by itself
+    #[command(after_help = "Example:\n  osctl upgrade -n 10.0.0.2 --file corten-vm.upgrade")]
+    Upgrade(upgrade::Args),
+    /// Manage the keys whose upgrades nodes accept
+    #[command(subcommand, after_help = "Example:\n  osctl trust list")]
+    Trust(trust::Command),
     /// Power nodes off
     #[command(after_help = "Example:\n  osctl shutdown -n 10.0.0.2 --wait=false")]
     Shutdown(power::ShutdownArgs),
@@ -80,6 +88,8 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Image(command) => image::run(options, command).await,
         Command::Reboot(args) => power::reboot(options, args).await,
         Command::Rollback(args) => power::rollback(options, args).await,
+        Command::Upgrade(args) => upgrade::run(options, args).await,
+        Command::Trust(command) => trust::run(options, command).await,
         Command::Shutdown(args) => power::shutdown(options, args).await,
     }
 }

@@ -54,14 +54,14 @@ pub struct RollbackArgs {
 }
 
 #[derive(clap::Args)]
-struct Wait {
+pub struct Wait {
     /// Wait until it is over. --wait=false returns at once
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    wait: bool,
+    pub wait: bool,
     /// How long to wait
     #[arg(long, default_value = "30m", value_parser = parse_duration, value_name = "DURATION")]
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 pub async fn reboot(options: &Options, args: RebootArgs) -> Result<()> {

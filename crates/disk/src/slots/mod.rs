@@ -104,12 +104,16 @@ impl<D: Device> Slots<D> {
         })
     }
 
-    pub fn uki_sha256(&mut self, slot: Slot) -> Result<String> {
+    pub fn uki(&mut self, slot: Slot) -> Result<Vec<u8>> {
         self.read_esp(|root| {
             let mut uki = Vec::new();
             root.open_file(&entries::uki_path(slot))?.read_to_end(&mut uki)?;
-            Ok(hex::encode(Sha256::digest(uki)))
+            Ok(uki)
         })
+    }
+
+    pub fn uki_sha256(&mut self, slot: Slot) -> Result<String> {
+        Ok(hex::encode(Sha256::digest(self.uki(slot)?)))
     }
 
     /// Checks every byte of the idle slot and of its UKI.
