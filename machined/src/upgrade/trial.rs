@@ -69,8 +69,8 @@ impl Judge {
         if lacking.is_empty() {
             let left = STEADY.saturating_sub(self.healthy_since.get_or_insert_with(Instant::now).elapsed());
             if left.is_zero() {
+                tracing::info!("{} has regained the node's health", upgrade.to);
                 on_slots(pass, |slots| Ok(slots.bless(&now())?)).await?;
-                tracing::info!("{} passed its trial", upgrade.to);
             } else {
                 pass.waiting("the node to stay healthy");
                 pass.recheck_in(left);

@@ -185,8 +185,12 @@ impl<D: Device> Slots<D> {
         })
     }
 
-    /// Ends the running slot's trial: from now on it boots, and never falls back.
+    /// Ends the running slot's trial: from now on it boots, and never falls back. A trial that was
+    /// given up in the meantime stays so.
     pub fn bless(&mut self, now: &str) -> Result<()> {
+        if self.ledger()?.open().is_some_and(|upgrade| upgrade.cause.is_some()) {
+            return Ok(());
+        }
         self.prefer(self.running)?;
         self.amend(|upgrade| upgrade.close(State::Succeeded, now))
     }
