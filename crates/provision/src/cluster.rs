@@ -23,6 +23,7 @@ pub struct Request {
     pub workers: u8,
     pub isolated: bool,
     pub iso: bool,
+    pub host_ports: Vec<u16>,
     pub hardware: Hardware,
     /// The folder that holds `corten-vm.raw` and `corten-vm.iso`.
     pub images: PathBuf,
@@ -60,6 +61,7 @@ impl Cluster {
             provisioner: request.provisioner,
             isolated: request.isolated,
             iso: request.iso,
+            host_ports: request.host_ports.clone(),
             hardware: request.hardware,
             subnet,
             nodes,

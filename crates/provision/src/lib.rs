@@ -23,6 +23,7 @@ use anyhow::Result;
 
 pub use cluster::{Cluster, Request};
 pub use keeper::keep;
+pub use qemu::relay::relay;
 pub use record::{Hardware, MAX_NODES, Name, Node, ProvisionerKind, Record, Role};
 
 /// What differs between a virtual machine and a sandbox.

@@ -120,6 +120,9 @@ pub struct Record {
     pub isolated: bool,
     /// Whether the nodes have the ISO in a drive.
     pub iso: bool,
+    /// The ports of the host's loopback that virtual machines reach.
+    #[serde(default)]
+    pub host_ports: Vec<u16>,
     pub hardware: Hardware,
     /// The cluster's network is `10.5.SUBNET.0/24`.
     pub subnet: u8,

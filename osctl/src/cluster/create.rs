@@ -36,6 +36,9 @@ pub struct Args {
     /// Give the cluster no route out
     #[arg(long)]
     isolated: bool,
+    /// Let virtual machines reach this port of the host's loopback, at 10.0.2.100. May be repeated
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..), value_name = "PORT")]
+    host_port: Vec<u16>,
     /// Boot the ISO, and install to a blank disk
     #[arg(long)]
     iso: bool,
@@ -110,6 +113,7 @@ fn create(args: &Args, state: &Path) -> Result<Cluster> {
         workers: args.workers,
         isolated: args.isolated,
         iso: args.iso,
+        host_ports: args.host_port.clone(),
         hardware: Hardware {
             cpus: args.cpus,
             memory_mib: args.memory,

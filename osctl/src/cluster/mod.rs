@@ -37,6 +37,9 @@ pub enum Command {
     /// The long-lived processes of a cluster
     #[command(hide = true)]
     Keep { role: String, folder: PathBuf },
+    /// One connection of a virtual machine to a --host-port
+    #[command(hide = true)]
+    Relay { port: u16 },
 }
 
 #[derive(clap::Subcommand)]
@@ -100,6 +103,10 @@ pub fn run(command: Command) -> Result<()> {
         Command::Destroy(place) => destroy(&place),
         Command::Node(command) => run_on_node(&command),
         Command::Keep { role, folder } => corten_provision::keep(&role, &folder),
+        Command::Relay { port } => {
+            corten_provision::relay(port);
+            Ok(())
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use corten_node::cmdline;
 
-use super::{FIRMWARE_VARIABLES, ISO, qmp, switch};
+use super::{FIRMWARE_VARIABLES, ISO, qmp, relay, switch};
 use crate::addresses::FORWARDED_PORTS;
 use crate::{Cluster, Node, find_program};
 
@@ -111,6 +111,7 @@ pub(crate) fn become_node(cluster: &Cluster, node: &Node) -> Result<()> {
     // With no option ROM, the firmware tries no network boot.
     qemu.set("-device", format!("virtio-net-pci,netdev=cluster,romfile=,mac={}", node.mac_text()));
     let forwards = FORWARDED_PORTS.map(|port| format!("hostfwd=tcp:{}:{port}-:{port}", node.address));
+    let forwards = [&forwards[..], &relay::options(&record.host_ports)?].concat();
     qemu.set("-netdev", format!("user,id=management,restrict=on,ipv6=off,{}", forwards.join(",")));
     qemu.set("-device", "virtio-net-pci,netdev=management,romfile=");
     qemu.run()

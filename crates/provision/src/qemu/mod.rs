@@ -1,12 +1,13 @@
 //! Nodes as virtual machines that boot the real image through UEFI. Nothing here needs root.
 //!
 //! Each node's first NIC is on the cluster's [`switch`]. Its second only carries connections
-//! from the host. Keepers run in their folders and use relative paths, which keeps socket paths
-//! short and the state folder's name out of QEMU's option syntax.
+//! from the host, and to its [`relay`]ed ports. Keepers run in their folders and use relative
+//! paths, which keeps socket paths short and the state folder's name out of QEMU's option syntax.
 
 mod dhcp;
 pub(crate) mod machine;
 mod qmp;
+pub(crate) mod relay;
 pub(crate) mod switch;
 
 use std::fs::{self, File};
