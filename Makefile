@@ -5,10 +5,10 @@ DIST ?= dist
 # The name of the cluster that `make cluster` starts, and more flags for `osctl cluster create`.
 CLUSTER ?= local
 CLUSTER_FLAGS ?=
-# Runs only the system tests and benchmarks whose names contain this.
+# Runs only the system tests, benchmarks and soaks whose names contain this.
 ONLY ?=
-SEEDS ?= 0..40
-MINUTES ?= 30
+SEEDS ?= 0..50
+MINUTES ?= 45
 
 PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpg \
 	gpg-agent gpgv iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler \
@@ -58,7 +58,8 @@ bench: dist tools
 	'$(BIN)/qemu-tests' $(SYSTEM) bench '$(ONLY)'
 
 soak: dist tools
-	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) soak --seeds '$(SEEDS)' --minutes '$(MINUTES)'
+	'$(BIN)/qemu-tests' $(SYSTEM) soak --seeds '$(SEEDS)' --minutes '$(MINUTES)' '$(ONLY)'
+	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) soak-sandbox --seeds '$(SEEDS)' --minutes '$(MINUTES)' '$(ONLY)'
 
 clean:
 	$(CARGO) clean

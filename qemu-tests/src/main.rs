@@ -9,17 +9,17 @@ mod harness;
 mod scenarios;
 mod soak;
 
-use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
 
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
-use scenarios::{by_hand, disks, life, network, provisioner};
+use soak::{Seeds, power_cuts, processes};
+use scenarios::{bad_upgrades, fallback, upgrades, by_hand, disks, life, network, provisioner};
 
 type Test = (&'static str, fn(&Env) -> Result<()>);
 
@@ -34,13 +34,17 @@ const SANDBOX: &[Test] = &[
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
 ];
 
-const INSTALL: &[Test] = &[("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu))];
+const INSTALL: &[Test] = &[("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu)), ("a_kernel_that_panics_falls_back", fallback::a_kernel_that_panics_falls_back)];
 
 const VM: &[Test] = &[
     ("a_corrupted_root_block_is_never_served", disks::a_corrupted_root_block_is_never_served),
     ("install_refuses_to_guess_or_destroy", disks::install_refuses_to_guess_or_destroy),
     ("a_static_address_outlives_a_reboot", network::a_static_address_outlives_a_reboot),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Qemu)),
+    ("bad_upgrades_are_refused", bad_upgrades::bad_upgrades_are_refused),
+    ("broken_upgrades_fall_back", fallback::broken_upgrades_fall_back),
+    ("upgrades_are_prepared_staged_and_undone", upgrades::upgrades_are_prepared_staged_and_undone),
+    ("pods_and_kubernetes_outlive_upgrades", upgrades::pods_and_kubernetes_outlive_upgrades),
 ];
 
 const BENCH_SANDBOX: &[Test] = &[("node", |env| bench::node::run(env, Sandbox))];
@@ -49,6 +53,7 @@ const BENCH: &[Test] = &[
     ("offline_commands", bench::clients::offline),
     ("image_rebuild", bench::image::rebuild),
     ("node", |env| bench::node::run(env, Qemu)),
+    ("upgrade", bench::upgrade::run),
 ];
 
 /// Corten's system tests and benchmarks
@@ -71,7 +76,7 @@ struct Cli {
 enum Suite {
     /// Every sandbox test. Needs root
     Sandbox(Filter),
-    /// One QEMU run, from the ISO to a pod
+    /// Two QEMU runs: from the ISO to a pod, and an upgrade that falls back
     Install(Filter),
     /// The other QEMU tests
     Vm(Filter),
@@ -80,13 +85,9 @@ enum Suite {
     /// The other benchmarks
     Bench(Filter),
     /// Seeded kills of a sandbox node and its processes. Needs root
-    Soak {
-        #[arg(long, value_name = "FROM..TO", value_parser = soak::parse_seeds)]
-        seeds: Range<u64>,
-        /// Start no seed after this long
-        #[arg(long)]
-        minutes: u32,
-    },
+    SoakSandbox(Seeds),
+    /// Seeded power cuts of a virtual machine during upgrades
+    Soak(Seeds),
 }
 
 #[derive(Args)]
@@ -107,7 +108,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    if matches!(cli.suite, Suite::Sandbox(_) | Suite::BenchSandbox(_) | Suite::Soak { .. }) {
+    if matches!(cli.suite, Suite::Sandbox(_) | Suite::BenchSandbox(_) | Suite::SoakSandbox(_)) {
         harness::host::enter_own_namespaces()?;
     }
     let env = Env::new(&cli.dist, &cli.tools, &cli.scratch)?;
@@ -117,7 +118,8 @@ fn run(cli: Cli) -> Result<()> {
         Suite::Vm(filter) => run_each(&env, VM, &filter),
         Suite::BenchSandbox(filter) => run_each(&env, BENCH_SANDBOX, &filter),
         Suite::Bench(filter) => run_each(&env, BENCH, &filter),
-        Suite::Soak { seeds, minutes } => soak::run(&env, seeds, Duration::from_mins(minutes.into())),
+        Suite::SoakSandbox(seeds) => seeds.run(&env, processes::NAME, processes::run),
+        Suite::Soak(seeds) => seeds.run(&env, power_cuts::NAME, power_cuts::run),
     }
 }
 

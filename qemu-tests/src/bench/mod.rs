@@ -3,6 +3,7 @@
 pub mod clients;
 pub mod image;
 pub mod node;
+pub mod upgrade;
 
 use std::time::Duration;
 

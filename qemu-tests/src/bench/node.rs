@@ -5,11 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::{Samples, clients, image, row};
-use crate::harness::{Cluster, Env, Provisioner};
+use crate::harness::{Cluster, Env, POLL_LIMIT, Provisioner};
 
 const MILESTONES: [&str; 3] = ["API", "API server", "first pod"];
-/// A forwarded port takes connections while nothing answers behind it.
-const POLL_LIMIT: Duration = Duration::from_secs(2);
 
 pub fn run(env: &Env, provisioner: Provisioner) -> Result<()> {
     let started = Instant::now();

@@ -3,6 +3,8 @@
 mod cluster;
 pub mod host;
 mod program;
+mod releases;
+mod upgrades;
 mod workloads;
 
 use std::fs::{self, DirBuilder, File};
@@ -14,6 +16,8 @@ use anyhow::{Context, Result, ensure};
 
 pub use cluster::{Cluster, Node, Provisioner};
 pub use program::Program;
+pub use releases::Release;
+pub use upgrades::POLL_LIMIT;
 
 /// How long any one thing may take. An emulated node on a busy machine needs minutes.
 pub const PATIENCE: Duration = Duration::from_mins(15);

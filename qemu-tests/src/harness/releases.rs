@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use corten_upgrade::SigningKey;
 
 use super::{Env, Program};
 
-pub const PROGRAMS: [&str; 4] = ["init", "machined", "apid", "pause"];
+const PROGRAMS: [&str; 4] = ["init", "machined", "apid", "pause"];
 const ROOTFS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../rootfs");
 
 /// A program that was compiled with this one.
@@ -17,12 +18,13 @@ pub fn built(name: &str) -> Result<PathBuf> {
 
 pub struct Release {
     pub version: String,
+    flavour: &'static str,
     folder: PathBuf,
 }
 
 impl Release {
     pub fn file(&self) -> PathBuf {
-        self.folder.join("corten-vm.upgrade")
+        self.folder.join(format!("corten-{}.upgrade", self.flavour))
     }
 
     pub fn manifest(&self) -> Result<serde_json::Value> {
@@ -42,6 +44,15 @@ pub struct Draft {
 }
 
 impl Env {
+    /// A signing key that lasts as long as the test.
+    pub fn key(&self, name: &str) -> Result<PathBuf> {
+        let path = self.home().join(name);
+        if !path.exists() {
+            self.write(name, SigningKey::generate_pem()?)?;
+        }
+        Ok(path)
+    }
+
     pub fn draft(&self, version: &str) -> Result<Draft> {
         let folder = self.home().join(version);
         fs::create_dir(&folder)?;
@@ -49,10 +60,10 @@ impl Env {
         for name in PROGRAMS {
             fs::copy(built(name)?, folder.join(name))?;
         }
-        let build = Program::new(built("image-build")?).env("SIGNING_KEY", self.home().join("signing.key"));
+        let build = Program::new(built("image-build")?).env("SIGNING_KEY", self.key("signing.key")?);
         let build = build.words("build --version").arg(version).arg("--rootfs").arg(folder.join("rootfs"));
         let build = build.arg("--binaries").arg(&folder).arg("--out").arg(&folder);
-        Ok(Draft { release: Release { version: version.to_owned(), folder }, build })
+        Ok(Draft { release: Release { version: version.to_owned(), flavour: "vm", folder }, build })
     }
 
     /// A draft without containerd, etcd and Kubernetes. An emulated node writes it in a quarter of the time.
@@ -80,8 +91,15 @@ impl Draft {
         Self { build: self.build.env("SIGNING_KEY", key), ..self }
     }
 
+    /// The same content under another flavour's name.
+    pub fn of_flavour(mut self, name: &'static str) -> Result<Self> {
+        fs::copy(self.path("rootfs/flavours/vm.toml"), self.path(format!("rootfs/flavours/{name}.toml")))?;
+        self.release.flavour = name;
+        Ok(self.with(&format!("--flavour {name}")))
+    }
+
     /// Changes a file of `rootfs/`.
-    pub fn editing(self, file: &str, edit: impl FnOnce(&mut toml::Table)) -> Result<Self> {
+    fn editing(self, file: &str, edit: impl FnOnce(&mut toml::Table)) -> Result<Self> {
         let path = self.path("rootfs").join(file);
         let mut table = fs::read_to_string(&path)?.parse()?;
         edit(&mut table);

@@ -1,5 +1,8 @@
 //! The tests. Those that take a provisioner have one body for both.
 
+pub mod bad_upgrades;
+pub mod fallback;
+pub mod upgrades;
 pub mod by_hand;
 pub mod disks;
 pub mod life;

@@ -1,12 +1,14 @@
 //! A long run of faults on one sandbox node. A seed fixes its faults, but not their timing.
 
-use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::Seeds;
 use crate::harness::{Cluster, Env, Provisioner, step};
 use crate::scenarios::life;
+
+pub const NAME: &str = "processes";
 
 const SERVICES: [&str; 8] = [
     "apid",
@@ -30,11 +32,6 @@ enum Fault {
     PowerCuts(Vec<u64>),
 }
 
-pub fn parse_seeds(text: &str) -> Result<Range<u64>> {
-    let (from, to) = text.split_once("..").context("expected a range such as 0..40")?;
-    Some(from.parse()?..to.parse()?).filter(|seeds| !seeds.is_empty()).context("the range is empty")
-}
-
 fn plan(seed: u64) -> Vec<Fault> {
     let mut random = fastrand::Rng::with_seed(seed);
     let count = random.usize(1..=3);
@@ -51,24 +48,14 @@ fn plan(seed: u64) -> Vec<Fault> {
     (0..count).map(fault).collect()
 }
 
-pub fn run(env: &Env, seeds: Range<u64>, limit: Duration) -> Result<()> {
-    let started = Instant::now();
-    let outcome = env.with_cluster(Provisioner::Sandbox, "", |cluster| {
+pub fn run(env: &Env, seeds: &Seeds) -> Result<()> {
+    env.with_cluster(Provisioner::Sandbox, "", |cluster| {
         life::run_pods(cluster)?;
         cluster.start_privileged_pod()?;
-        for seed in seeds.clone() {
-            let resume = format!("`make soak SEEDS={seed}..{}`", seeds.end);
-            if started.elapsed() > limit {
-                println!("the time is up; go on with {resume}");
-                break;
-            }
-            for fault in plan(seed) {
-                step(&format!("seed {seed}: {fault:?}"), || survive(cluster, &fault)).context(resume.clone())?;
-            }
-        }
-        Ok(())
-    });
-    outcome.and(env.clean_up())
+        seeds.each(NAME, |seed| {
+            plan(seed).iter().try_for_each(|fault| step(&format!("seed {seed}: {fault:?}"), || survive(cluster, fault)))
+        })
+    })
 }
 
 fn survive(cluster: &Cluster, fault: &Fault) -> Result<()> {
@@ -108,11 +95,5 @@ mod tests {
     fn a_seed_always_plans_the_same_faults() {
         assert!((0..100).all(|seed| plan(seed) == plan(seed)));
         assert!((1..100).any(|seed| plan(seed) != plan(0)));
-    }
-
-    #[test]
-    fn seeds_are_a_range_that_holds_some() {
-        assert_eq!(parse_seeds("3..7").unwrap(), 3..7);
-        assert!(["", "3", "7..3", "3..3", "a..b"].iter().all(|text| parse_seeds(text).is_err()));
     }
 }
