@@ -20,7 +20,6 @@ pub struct Upgrade {
     pub to: String,
     pub state: String,
     pub cause: Option<String>,
-    #[serde(default)]
     pub reason: String,
 }
 
@@ -62,9 +61,7 @@ impl Cluster<'_> {
     /// Oldest first.
     pub fn upgrades(&self) -> Result<Vec<Upgrade>> {
         let documents = self.eventually(|| self.osctl("get upgrades").within(POLL_LIMIT).documents())?;
-        let mut documents: Vec<_> = documents.into_iter().map(|mut document| document["spec"].take()).collect();
-        documents.sort_by_key(|spec| spec["number"].as_u64());
-        Ok(serde_json::from_value(documents.into())?)
+        Ok(serde_json::from_value(documents.into_iter().map(|mut document| document["spec"].take()).collect())?)
     }
 
     /// Waits until the latest upgrade has ended.

@@ -50,7 +50,7 @@ pub fn broken_upgrades_fall_back(env: &Env) -> Result<()> {
         (
             env.lean_draft("1.1.0-bad-root-hash")?.with(&wrong_root),
             "",
-            Verdict { cause: "badRoot", reason: "root", console: "cannot run this node" },
+            Verdict { cause: "badRoot", reason: "root hash", console: "cannot run this node" },
         ),
         (
             env.lean_draft("1.1.0-machined-crashes")?.replacing("machined", "init")?,

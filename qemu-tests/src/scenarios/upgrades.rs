@@ -15,10 +15,7 @@ pub fn pods_and_kubernetes_outlive_upgrades(env: &Env) -> Result<()> {
     let image = registry.push_release(&second)?;
     let flags = format!("{} {}", first.images_flag(), registry.cluster_flags(env)?);
     env.with_cluster(Provisioner::Qemu, &flags, |cluster| {
-        step("a pod gets data", || {
-            cluster.import_busybox()?;
-            life::start_keeper(cluster)
-        })?;
+        step("a pod gets data", || life::run_pods(cluster))?;
         let is_at_work = |release| cluster.expect_arrived(release).and_then(|()| expect_at_work(cluster));
         step("talosctl upgrade --image", || {
             cluster.talosctl("upgrade --image").arg(&image).run()?;
@@ -45,7 +42,7 @@ pub fn pods_and_kubernetes_outlive_upgrades(env: &Env) -> Result<()> {
 /// The node is uncordoned and on its old Kubernetes, and its pod has its data.
 fn expect_at_work(cluster: &Cluster) -> Result<()> {
     cluster.wait_until_healthy()?;
-    cluster.eventually(|| life::expect_kept(cluster))?;
+    cluster.eventually(|| cluster.fetch("greeting").prints(&["hello"]))?;
     let node = &cluster.kubectl("get nodes").json()?["items"][0];
     ensure!(node["spec"]["unschedulable"] != true, "the node is still cordoned");
     expect_text(&node["status"]["nodeInfo"]["kubeletVersion"].to_string(), &[OLD_KUBERNETES])?;
