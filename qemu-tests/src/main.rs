@@ -18,8 +18,8 @@ use clap::{Args, Parser, Subcommand};
 
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
+use scenarios::{bad_upgrades, by_hand, disks, fallback, life, network, provisioner, upgrades};
 use soak::{Seeds, power_cuts, processes};
-use scenarios::{bad_upgrades, fallback, upgrades, by_hand, disks, life, network, provisioner};
 
 type Test = (&'static str, fn(&Env) -> Result<()>);
 
@@ -34,7 +34,10 @@ const SANDBOX: &[Test] = &[
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
 ];
 
-const INSTALL: &[Test] = &[("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu)), ("a_kernel_that_panics_falls_back", fallback::a_kernel_that_panics_falls_back)];
+const INSTALL: &[Test] = &[
+    ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu)),
+    ("a_kernel_that_panics_falls_back", fallback::a_kernel_that_panics_falls_back),
+];
 
 const VM: &[Test] = &[
     ("a_corrupted_root_block_is_never_served", disks::a_corrupted_root_block_is_never_served),

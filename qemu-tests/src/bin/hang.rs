@@ -10,7 +10,8 @@ const WATCHDOG_SECONDS: i32 = 5;
 
 fn main() -> Result<()> {
     // A sandbox has its host's kernel, and so has its host's arguments.
-    let is_test_machine = fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == "corten.test=hang");
+    let is_test_machine =
+        fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == "corten.test=hang");
     ensure!(is_test_machine && std::os::unix::process::parent_id() == 1, "this runs only in a test's virtual machine");
 
     let mut descriptors = fs::read_dir("/proc/1/fd")?.flatten();

@@ -3,6 +3,7 @@
 mod cluster;
 pub mod host;
 mod program;
+mod release_registry;
 mod releases;
 mod upgrades;
 mod workloads;
@@ -16,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use cluster::{Cluster, Node, Provisioner};
 pub use program::Program;
+pub use release_registry::Registry;
 pub use releases::Release;
 pub use upgrades::POLL_LIMIT;
 

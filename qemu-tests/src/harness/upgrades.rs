@@ -25,7 +25,12 @@ pub struct Upgrade {
 
 impl Env {
     /// Runs `body` on a virtual machine that starts from `release`, with Kubernetes off.
-    pub fn with_bare_node(&self, release: &Release, flags: &str, body: impl FnOnce(&Cluster) -> Result<()>) -> Result<()> {
+    pub fn with_bare_node(
+        &self,
+        release: &Release,
+        flags: &str,
+        body: impl FnOnce(&Cluster) -> Result<()>,
+    ) -> Result<()> {
         self.write("off.yaml", WITHOUT_KUBERNETES)?;
         let flags = format!("{} --memory 1024 --config-patch @off.yaml {flags}", release.images_flag());
         self.with_cluster(Provisioner::Qemu, &flags, |cluster| {

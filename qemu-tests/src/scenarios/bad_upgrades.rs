@@ -37,7 +37,7 @@ pub fn bad_upgrades_are_refused(env: &Env) -> Result<()> {
     let foreign = env.lean_draft("1.1.0-foreign")?.signed_by(&env.key("foreign.key")?).build()?;
     let other_flavour = env.lean_draft("1.1.0-other")?.of_flavour("other")?.build()?;
     let registry = Registry::start(env)?;
-    env.with_bare_node(&first, &registry.cluster_flags(env)?, |cluster| {
+    env.with_bare_node(&first, &registry.cluster_flags(), |cluster| {
         step("the idle slot gets something to lose", || cluster.upgrade_to(&spare).arg("--prepare").run())?;
         let before = state(cluster)?;
         for (word, content) in spoilt(&next)? {
@@ -45,15 +45,18 @@ pub fn bad_upgrades_are_refused(env: &Env) -> Result<()> {
                 env.write("bad.upgrade", &content)?;
                 cluster.osctl("upgrade --file bad.upgrade").fails_with(&[word])?;
                 // osctl checks a file before it sends it. An image is checked by the node alone.
-                let image = registry.push_layer("corten", "bad", MEDIA_TYPE, &content)?;
+                let image = registry.push_layer("bad", MEDIA_TYPE, &content)?;
                 cluster.osctl("upgrade --image").arg(image).fails_with(&[word])
             })?;
         }
         step("a foreign key is refused", || cluster.upgrade_to(&foreign).fails_with(&["not trusted", "osctl trust"]))?;
-        step("another flavour is refused", || cluster.upgrade_to(&other_flavour).fails_with(&["flavour", "other", "vm"]))?;
-        step("Talos's installer is refused", || {
+        step("another flavour is refused", || {
+            cluster.upgrade_to(&other_flavour).fails_with(&["flavour", "other", "vm"])
+        })?;
+        step("Talos's installer is refused, as is any container image", || {
             cluster.talosctl("upgrade").fails_with(&["Talos"])?;
-            cluster.osctl("upgrade --image ghcr.io/siderolabs/installer:v1.12.6").fails_with(&["Talos"])
+            let renamed = registry.push_layer("renamed", "application/vnd.oci.image.layer.v1.tar", &[0; 1024])?;
+            cluster.osctl("upgrade --image").arg(renamed).fails_with(&["not a Corten upgrade"])
         })?;
         ensure!(state(cluster)? == before, "a refused upgrade changed the node");
         step("an admin can trust a key, and take that back", || trust(cluster, &foreign))

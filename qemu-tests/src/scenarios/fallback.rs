@@ -69,7 +69,11 @@ pub fn broken_upgrades_fall_back(env: &Env) -> Result<()> {
             let broken = draft.build()?;
             step(&format!("{} falls back", broken.version), || falls_back(cluster, &good, &broken, flags, &verdict))?;
         }
-        step("a rollback to the broken slot is refused", || cluster.osctl("rollback").fails_with(&["slot"]))?;
-        step("a mended release stays", || cluster.upgrade_to(&mended).run().and_then(|_| cluster.expect_arrived(&mended)))
+        step("a rollback to the broken slot is refused", || {
+            cluster.osctl("rollback").fails_with(&["passed no trial"])
+        })?;
+        step("a mended release stays", || {
+            cluster.upgrade_to(&mended).run().and_then(|_| cluster.expect_arrived(&mended))
+        })
     })
 }

@@ -1,11 +1,11 @@
 //! The tests. Those that take a provisioner have one body for both.
 
 pub mod bad_upgrades;
-pub mod fallback;
-pub mod upgrades;
 pub mod by_hand;
 pub mod disks;
+pub mod fallback;
 pub mod life;
 pub mod network;
 mod node_checks;
 pub mod provisioner;
+pub mod upgrades;

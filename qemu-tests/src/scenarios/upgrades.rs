@@ -13,7 +13,7 @@ pub fn pods_and_kubernetes_outlive_upgrades(env: &Env) -> Result<()> {
     ensure!(second.manifest()?["bundle"]["kubernetes"] != OLD_KUBERNETES, "the releases bundle one Kubernetes");
     let registry = Registry::start(env)?;
     let image = registry.push_release(&second)?;
-    let flags = format!("{} {}", first.images_flag(), registry.cluster_flags(env)?);
+    let flags = format!("{} {}", first.images_flag(), registry.cluster_flags());
     env.with_cluster(Provisioner::Qemu, &flags, |cluster| {
         step("a pod gets data", || life::run_pods(cluster))?;
         let is_at_work = |release| cluster.expect_arrived(release).and_then(|()| expect_at_work(cluster));
@@ -54,8 +54,8 @@ pub fn upgrades_are_prepared_staged_and_undone(env: &Env) -> Result<()> {
     let (first, second, third): (Release, Release, Release) = (first?, second?, third?);
     let registry = Registry::start(env)?;
     let image = registry.push_release(&second)?;
-    env.with_bare_node(&first, &registry.cluster_flags(env)?, |cluster| {
-        step("a first install has nothing to roll back to", || cluster.osctl("rollback").fails_with(&["slot"]))?;
+    env.with_bare_node(&first, &registry.cluster_flags(), |cluster| {
+        step("a first install has nothing to roll back to", || cluster.osctl("rollback").fails_with(&["is empty"]))?;
         step("after --prepare a reboot stays on the old slot", || {
             let boot = cluster.boot_id()?;
             cluster.upgrade_to(&third).arg("--prepare").run()?;

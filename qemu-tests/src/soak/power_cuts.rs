@@ -140,7 +140,8 @@ pub fn run(env: &Env, seeds: &Seeds) -> Result<()> {
             ensure!(cluster.machine_config()? == config, "the config has changed");
             let found = cluster.read_file(&format!("/var/{DATA_FILE}")).context("the data is gone")?;
             ensure!(found == data, "the data has changed");
-            let (slot, record) = (if has_moved { "new" } else { "old" }, if is_recorded { &last.state } else { "none" });
+            let (slot, record) =
+                (if has_moved { "new" } else { "old" }, if is_recorded { &last.state } else { "none" });
             println!("| {seed} | {phase:?} | {delay:.2?} | {slot} | {record} | {:.0?} |", started.elapsed());
             Ok(())
         })?;
