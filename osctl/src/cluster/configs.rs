@@ -1,6 +1,6 @@
 //! The configs of a local cluster, which are files in its folder.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -30,13 +30,25 @@ fn write(path: PathBuf, text: String) -> Result<()> {
     files::edit_private(&path, |_| Ok(text))
 }
 
+/// `None` for an image that came without its manifest.
+fn bundled_kubernetes(images: &Path) -> Result<Option<String>> {
+    let path = images.join("corten-vm.manifest.json");
+    if !path.exists() {
+        return Ok(None);
+    }
+    let read = || anyhow::Ok(serde_json::from_str::<Value>(&files::read_text(&path)?)?);
+    let manifest = read().with_context(|| format!("reading {}", path.display()))?;
+    Ok(manifest["bundle"]["kubernetes"].as_str().map(str::to_owned))
+}
+
 /// Writes a machine config for each role that a node has, and then the osconfig.
-pub fn generate(cluster: &Cluster, patches: &[Patch]) -> Result<()> {
+pub fn generate(cluster: &Cluster, images: &Path, patches: &[Patch]) -> Result<()> {
     let record = &cluster.record;
     let (first, now) = (record.nodes.first().context("the cluster has no node")?, SystemTime::now());
     let secrets = SecretsBundle::generate(now)?;
     let endpoint = format!("https://{}:{KUBERNETES_PORT}", first.cluster_address).parse()?;
-    let options = GenerateOptions { offline: true, ..GenerateOptions::new(record.name.as_str(), endpoint) };
+    let mut options = GenerateOptions { offline: true, ..GenerateOptions::new(record.name.as_str(), endpoint) };
+    options.kubernetes_version = bundled_kubernetes(images)?.unwrap_or(options.kubernetes_version);
     let has = |role| record.nodes.iter().any(|node| node.role == role);
 
     for (role, machine_type) in [(Role::ControlPlane, MachineType::ControlPlane), (Role::Worker, MachineType::Worker)] {

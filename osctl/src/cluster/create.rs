@@ -124,7 +124,7 @@ fn create(args: &Args, state: &Path) -> Result<Cluster> {
     };
     let cluster = Cluster::create(state, &request)?;
     let configure = || {
-        configs::generate(&cluster, &patches)?;
+        configs::generate(&cluster, &request.images, &patches)?;
         ensure!(
             args.skip_config || args.workers == 0 && (args.controlplanes == 1 || !configs::runs_kubernetes(&cluster)?),
             "nodes cannot join each other in this release. Create one control plane; or several whose config \
