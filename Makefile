@@ -33,7 +33,8 @@ dist: build
 	install -m 755 '$(BIN)/osctl' '$(OUT)/osctl'
 
 # A cluster of that name is kept, with its data, and powered on if it is off.
-cluster: dist tools
+cluster: dist
+	'$(BIN)/image-build' test-tools --out '$(TOOLS)'
 	install -m 755 '$(TOOLS)/kubectl' '$(OUT)/kubectl'
 	'$(OUT)/osctl' cluster create --name '$(CLUSTER)' --reuse $(CLUSTER_FLAGS)
 
@@ -69,7 +70,7 @@ build: packages
 	$(CARGO) build $(FLAGS)
 
 tools: build
-	'$(BIN)/image-build' test-tools --out '$(TOOLS)'
+	'$(BIN)/image-build' test-tools --out '$(TOOLS)' --kubernetes 1.33.4
 
 INSTALLED = $(shell dpkg-query --show --showformat '$${db:Status-Status}:$${Package} ' $(PACKAGES) 2>/dev/null)
 MISSING = $(filter-out $(INSTALLED:installed:%=%),$(PACKAGES))

@@ -47,6 +47,7 @@ pub const METHODS: &[Method] = &[
     method("/cluster.ClusterService/HealthCheck", READER, Replies::Stream),
     method("/corten.v1.EtcdService/SaveSnapshot", OPERATOR, Replies::Envelope),
     method("/corten.v1.ImageService/Import", ADMIN, Replies::Envelope),
+    method("/corten.v1.KubernetesService/UpgradeKubernetes", ADMIN, Replies::Stream),
     method("/corten.v1.UpgradeService/AddKey", ADMIN, Replies::Envelope),
     method("/corten.v1.UpgradeService/Install", ADMIN, Replies::Stream),
     method("/corten.v1.UpgradeService/ListKeys", READER, Replies::Envelope),
@@ -162,6 +163,7 @@ mod tests {
             admin_only,
             [
                 "Import",
+                "UpgradeKubernetes",
                 "AddKey",
                 "Install",
                 "RemoveKey",

@@ -24,7 +24,13 @@ enum Command {
     /// Upload an upgrade file to an OCI registry
     Push(push::Options),
     /// Write talosctl, kubectl and busybox.tar, for the system tests
-    TestTools(Common),
+    TestTools {
+        /// Also write docker-registry, and an image of each component of this Kubernetes version
+        #[arg(long, value_name = "VERSION")]
+        kubernetes: Option<String>,
+        #[command(flatten)]
+        common: Common,
+    },
 }
 
 #[derive(Args)]
@@ -65,9 +71,10 @@ fn run(command: &Command) -> Result<()> {
             image::build(&spec, &Sources::new(&common.mirrors, &cache), &cache, options, &common.out)
         }
         Command::Push(options) => push::run(options),
-        Command::TestTools(common) => {
-            let (spec, cache) = common.open()?;
-            test_tools::write(&spec, &Sources::new(&common.mirrors, &cache), &common.out)
+        Command::TestTools { kubernetes, common } => {
+            let (mut spec, cache) = common.open()?;
+            kubernetes.iter().try_for_each(|version| spec.packages.bundle_kubernetes(version))?;
+            test_tools::write(&spec, &Sources::new(&common.mirrors, &cache), kubernetes.as_deref(), &common.out)
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `image-build test-tools`: the outside clients and the container image that system tests use.
+//! `image-build test-tools`: the outside clients and the container images that system tests use.
 
 use std::fs;
 use std::path::Path;
@@ -16,17 +16,42 @@ use crate::tree::{Content, Node, Tree};
 
 const BUSYBOX_IMAGE: &str = "corten.test/busybox:1";
 const BUSYBOX_ARCHIVE: &str = "busybox.tar";
+const REGISTRY: &str = "docker-registry";
 /// Each program and its package.
 const CLIENTS: [(&str, &str); 2] = [("talosctl", "talosctl"), ("kubectl", "kubernetes-client")];
 
-pub fn write(spec: &Spec, sources: &Sources, out: &Path) -> Result<()> {
+/// With `kubernetes`, the version that `spec` pins, it adds a registry and an image of each component.
+pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, out: &Path) -> Result<()> {
     let output = Output::open(out)?;
     let unpacked = sources.fetch(&spec.packages, &[&spec.packages.tests], None)?;
     for (program, package) in CLIENTS {
         fs::copy(unpacked.get(package)?.1.join("usr/bin").join(program), output.staging.join(program))?;
     }
     fs::write(output.staging.join(BUSYBOX_ARCHIVE), busybox(&unpacked)?)?;
-    output.publish(&[CLIENTS[0].0, CLIENTS[1].0, BUSYBOX_ARCHIVE])
+    let mut names = [CLIENTS[0].0, CLIENTS[1].0, BUSYBOX_ARCHIVE].map(str::to_owned).to_vec();
+    if let Some(version) = kubernetes {
+        names.extend(registry_and_images(spec, sources, version, &output.staging)?);
+    }
+    output.publish(&names.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+/// Returns the names of the files that it wrote.
+fn registry_and_images(spec: &Spec, sources: &Sources, version: &str, folder: &Path) -> Result<Vec<String>> {
+    let unpacked = sources.fetch(&spec.packages, &[&spec.packages.registry_tests], None)?;
+    fs::copy(unpacked.get(REGISTRY)?.1.join("usr/bin").join(REGISTRY), folder.join(REGISTRY))?;
+    let mut names = vec![REGISTRY.to_owned()];
+    for (package, programs) in spec.packages.registry_tests.values().flatten() {
+        for program in programs {
+            let mut files = Tree::default();
+            let binary = unpacked.get(package)?.1.join("usr/bin").join(program);
+            files.add_program(format!("/usr/local/bin/{program}"), Content::Cached(binary))?;
+            let archive = Image::new(&files, json!({}))?.into_archive(&format!("corten.test/{program}:v{version}"))?;
+            let name = format!("{program}-{version}.tar");
+            fs::write(folder.join(&name), archive)?;
+            names.push(name);
+        }
+    }
+    Ok(names)
 }
 
 fn busybox(unpacked: &Unpacked) -> Result<Vec<u8>> {

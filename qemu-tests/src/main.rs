@@ -18,7 +18,7 @@ use clap::{Args, Parser, Subcommand};
 
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
-use scenarios::{bad_upgrades, by_hand, disks, fallback, life, network, provisioner, upgrades};
+use scenarios::{bad_upgrades, by_hand, disks, fallback, kubernetes, life, network, provisioner, upgrades};
 use soak::{Seeds, power_cuts, processes};
 
 type Test = (&'static str, fn(&Env) -> Result<()>);
@@ -32,6 +32,7 @@ const SANDBOX: &[Test] = &[
     ("configured_with_osctl", |env| by_hand::with_osctl(env, Sandbox)),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Sandbox)),
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
+    ("kubernetes_upgrade", kubernetes::upgrade_from_a_registry_to_the_bundle),
 ];
 
 const INSTALL: &[Test] = &[

@@ -22,6 +22,6 @@ pub use document::{KUBERNETES_OFF, Split, split};
 pub use generate::{DEFAULT_INSTALL_DISK, DEFAULT_KUBERNETES_VERSION, GenerateOptions, generate};
 pub use lower::{Parsed, parse, parse_endpoint};
 pub use model::*;
-pub use patch::{Patch, patch};
+pub use patch::{Patch, patch, set_image};
 pub use secrets::SecretsBundle;
 pub use yaml::MAX_CONFIG_BYTES;

@@ -71,6 +71,14 @@ async fn extract(component: Component, image: &ImageRef) -> anyhow::Result<Strin
     spawn_blocking(move || BinaryStore::of(name).add(&image, open_in_image(&layers, name)?)).await?
 }
 
+/// The path of the component's binary from this image, which is pulled if need be.
+pub async fn fetch_binary(component: Component, image: &ImageRef) -> anyhow::Result<String> {
+    match find(component, image).await? {
+        Some(path) => Ok(path),
+        None => extract(component, image).await,
+    }
+}
+
 /// Whether using the image takes a registry.
 pub async fn needs_pull(component: Component, image: &ImageRef) -> anyhow::Result<bool> {
     let name = image.to_string();

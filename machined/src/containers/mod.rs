@@ -9,7 +9,7 @@ mod import;
 mod registries;
 mod service;
 
-pub use binaries::{ComponentBinary, pull_warnings, retain_binaries};
+pub use binaries::{ComponentBinary, fetch_binary, needs_pull, pull_warnings, retain_binaries};
 pub use binary_store::BinaryStore;
 pub use bundled::BundledImageStatus;
 pub use client::Containerd;

@@ -44,7 +44,7 @@ impl Membership {
     }
 
     /// Whether this node is a member and its config has it run etcd.
-    pub(super) fn is_active(store: &Store) -> anyhow::Result<bool> {
+    pub fn is_active(store: &Store) -> anyhow::Result<bool> {
         let is_control_plane = kubernetes_config(store).is_some_and(|active| active.config.control_plane.is_some());
         Ok(is_control_plane && Self::load()?.is_some())
     }

@@ -213,7 +213,10 @@ impl Controller for Uncordon {
             return Ok(());
         }
         let Some(node) = when_api_is_ready(pass) else { return Ok(()) };
-        if !pass.list::<Drain>().is_empty() || PowerOperation::current(pass).is_some() {
+        if !pass.list::<Drain>().is_empty()
+            || PowerOperation::current(pass).is_some()
+            || crate::upgrade::is_under_way(pass)
+        {
             pass.waiting("the operation that cordoned the node to end");
             pass.recheck_in(POLL);
             return Ok(());

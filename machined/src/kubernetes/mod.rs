@@ -13,11 +13,14 @@ mod manifests;
 mod node;
 mod node_metadata;
 mod pod_network;
+mod upgrade;
+mod upgrade_plan;
 
 pub use credentials::admin_kubeconfig;
 pub use dns::check_cluster_dns;
 pub use drain::drain;
 pub use node::KubernetesNode;
+pub use upgrade::{Report, Upgrade};
 
 use crate::runtime::Runtime;
 use crate::services::SupervisorHandle;

@@ -22,6 +22,7 @@ pub const NODES: &str = "/api/v1/nodes";
 pub struct KubernetesNode {
     pub ready: bool,
     pub reason: String,
+    pub kubelet_version: String,
     pub pod_subnets: Vec<IpNet>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
@@ -52,6 +53,7 @@ impl KubernetesNode {
             } else {
                 "the kubelet has not reported since the boot".to_owned()
             },
+            kubelet_version: field(object, "/status/nodeInfo/kubeletVersion"),
             pod_subnets: field(object, "/spec/podCIDRs"),
             labels: field(object, "/metadata/labels"),
             annotations: field(object, "/metadata/annotations"),

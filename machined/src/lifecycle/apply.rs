@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use corten_config::{Config, Split};
+use corten_config::{Config, ImageRef, Split, StockImage};
 use corten_node::init_request::PowerAction;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
@@ -113,6 +113,21 @@ impl Applier {
             drop(turn);
         });
         replied.await.map_err(|_| anyhow::anyhow!("applying the config crashed; see `osctl logs machined`"))?
+    }
+
+    /// Changes one image in the config that the node runs with, with no other apply in between.
+    pub async fn set_image(&self, which: StockImage, image: ImageRef) -> Result<(), ApplyError> {
+        let (applier, turn) = (self.clone(), self.one_at_a_time.clone().lock_owned().await);
+        let change = async move {
+            let _turn = turn;
+            let active = MachineConfig::active(&applier.store).ok_or(anyhow::anyhow!("the node has no config"))?;
+            let text = corten_config::set_image(&active.documents.join(), which, &image)?.into_bytes();
+            let mode = ApplyMode::NoReboot;
+            let request =
+                ApplyRequest { text, mode, dry_run: false, is_anonymous: false, keep_corten_documents: false };
+            applier.run(request, &mut None).await.map(drop)
+        };
+        tokio::spawn(change).await.map_err(anyhow::Error::from)?
     }
 
     async fn run(

@@ -11,7 +11,7 @@ pub use api_identity::ApiTrust;
 pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest};
 pub use power::{Power, PowerOperation};
 pub use status::{MachineStatus, Stage};
-pub use stored::{drop_config_for, keep_config_for, load};
+pub use stored::{drop_config_for, has_staged_config, keep_config_for, load};
 
 use crate::runtime::Runtime;
 

@@ -158,6 +158,12 @@ fn choose(saved: &Path, kept: Option<&Path>) -> anyhow::Result<Option<StoredConf
     })
 }
 
+/// Whether the next boot runs with another config than this one.
+pub fn has_staged_config() -> anyhow::Result<bool> {
+    let both = StoredConfig::read(&saved_path())?.zip(StoredConfig::read(&active_path())?);
+    Ok(both.is_some_and(|(saved, active)| saved.documents != active.documents))
+}
+
 /// Puts the node's config, if it has one, into the store. It blocks.
 pub fn load(store: &Store) {
     store.register::<MachineConfig>();

@@ -7,6 +7,7 @@ mod events;
 mod health;
 mod images;
 mod inventory;
+mod kubernetes;
 mod machine;
 mod resources;
 mod services;
@@ -22,6 +23,7 @@ use corten_api::Caller;
 use corten_api::cluster::cluster_service_server::ClusterServiceServer;
 use corten_api::corten::etcd_service_server::EtcdServiceServer;
 use corten_api::corten::image_service_server::ImageServiceServer;
+use corten_api::corten::kubernetes_service_server::KubernetesServiceServer;
 use corten_api::corten::upgrade_service_server::UpgradeServiceServer;
 use corten_api::cosi::state_server::StateServer;
 use corten_api::machine::machine_service_server::MachineServiceServer;
@@ -91,6 +93,7 @@ pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power
         .add_service(StorageServiceServer::new(node.clone()))
         .add_service(ImageServiceServer::new(node.clone()))
         .add_service(UpgradeServiceServer::new(node.clone()))
+        .add_service(KubernetesServiceServer::new(node.clone()))
         .add_service(StateServer::new(node));
     Ok(server.serve_with_incoming(UnixListenerStream::new(listen().context("listening for apid")?)).await?)
 }

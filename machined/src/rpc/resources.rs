@@ -116,6 +116,7 @@ fn event(kind: EventType, resource: cosi::Resource) -> cosi::WatchResponse {
 impl Node {
     /// Talos clients put up with `PermissionDenied` for a type that a node lacks, and with nothing else.
     fn readable<T>(&self, request: &Request<T>, namespace: &str, type_name: &str) -> Result<Definition, Status> {
+        super::kubernetes::deny_static_pod_types(type_name)?;
         let mut definitions = self.store.definitions().into_iter();
         let definition = definitions.find(|it| it.type_name == type_name && it.namespace == namespace);
         let definition = definition.ok_or_else(|| {

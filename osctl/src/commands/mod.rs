@@ -13,6 +13,7 @@ mod power;
 mod service;
 mod trust;
 mod upgrade;
+mod upgrade_k8s;
 mod version;
 
 use std::time::Duration;
@@ -56,6 +57,9 @@ pub enum Command {
     /// Manage the container images on nodes
     #[command(subcommand, alias = "images", after_help = "Example:\n  osctl image list")]
     Image(image::Command),
+    /// Upgrade Kubernetes. Run it again to finish an interrupted upgrade
+    #[command(after_help = "Example:\n  osctl upgrade-k8s -n 10.0.0.2 --to 1.34.3")]
+    UpgradeK8s(upgrade_k8s::Args),
     /// Reboot nodes, all at once
     #[command(after_help = "Example:\n  osctl reboot -n 10.0.0.2")]
     Reboot(power::RebootArgs),
@@ -86,6 +90,7 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Logs(args) => logs::logs(options, args).await,
         Command::Dmesg(args) => logs::dmesg(options, args).await,
         Command::Image(command) => image::run(options, command).await,
+        Command::UpgradeK8s(args) => upgrade_k8s::run(options, args).await,
         Command::Reboot(args) => power::reboot(options, args).await,
         Command::Rollback(args) => power::rollback(options, args).await,
         Command::Upgrade(args) => upgrade::run(options, args).await,

@@ -2,6 +2,7 @@
 
 mod cluster;
 pub mod host;
+mod node_registry;
 mod program;
 mod release_registry;
 mod releases;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 pub use cluster::{Cluster, Node, Provisioner};
+pub use node_registry::NodeRegistry;
 pub use program::Program;
 pub use release_registry::Registry;
 pub use releases::Release;

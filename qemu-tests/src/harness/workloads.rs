@@ -148,7 +148,7 @@ impl Cluster<'_> {
     }
 
     /// The id and state of every container, and the process of `web`.
-    fn containers(&self) -> Result<String> {
+    pub fn containers(&self) -> Result<String> {
         let fields = "{.items[*].status.containerStatuses[*]['name','containerID','state']}";
         let statuses = self.kubectl(&format!("get pods --all-namespaces -o jsonpath={fields}")).run()?;
         // The status can lag. A process cannot.

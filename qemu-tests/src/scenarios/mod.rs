@@ -4,6 +4,7 @@ pub mod bad_upgrades;
 pub mod by_hand;
 pub mod disks;
 pub mod fallback;
+pub mod kubernetes;
 pub mod life;
 pub mod network;
 mod node_checks;

@@ -35,6 +35,18 @@ impl StockImage {
         }
     }
 
+    /// Where a config names it.
+    pub(crate) fn key(self) -> [&'static str; 3] {
+        match self {
+            Self::Kubelet => ["machine", "kubelet", "image"],
+            Self::ApiServer => ["cluster", "apiServer", "image"],
+            Self::ControllerManager => ["cluster", "controllerManager", "image"],
+            Self::Scheduler => ["cluster", "scheduler", "image"],
+            Self::Proxy => ["cluster", "proxy", "image"],
+            Self::CoreDns => ["cluster", "coreDNS", "image"],
+        }
+    }
+
     /// `version` may have a leading `v`.
     pub fn at(self, version: &str) -> ImageRef {
         let tag = format!("v{}", version.strip_prefix('v').unwrap_or(version));

@@ -1,8 +1,11 @@
 //! Changing a config's text with strategic-merge and RFC 6902 patches. Comments are not kept.
 
 mod delete;
+mod in_place;
 mod json;
 mod merge;
+
+pub use in_place::set_image;
 
 use crate::diagnostic::Report;
 use crate::document::{self, Document};

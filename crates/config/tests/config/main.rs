@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod files;
+mod images;
 mod meaning;
 mod patches;
 mod refusals;
