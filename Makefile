@@ -12,7 +12,7 @@ MINUTES ?= 45
 
 PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpg \
 	gpg-agent gpgv iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler \
-	qemu-system-x86
+	docker-registry qemu-system-x86
 
 # The same flags everywhere, so that each dependency is compiled once.
 FLAGS := --locked --release --workspace
