@@ -69,6 +69,7 @@ pub const METHODS: &[Method] = &[
     method("/machine.MachineService/Memory", READER, Replies::Envelope).also_in_maintenance(),
     method("/machine.MachineService/Read", ADMIN, Replies::Stream),
     method("/machine.MachineService/Reboot", OPERATOR, Replies::Envelope),
+    method("/machine.MachineService/Reset", ADMIN, Replies::Envelope),
     method("/machine.MachineService/Rollback", ADMIN, Replies::Envelope),
     method("/machine.MachineService/ServiceList", READER, Replies::Envelope),
     method("/machine.MachineService/ServiceRestart", OPERATOR, Replies::Envelope),
@@ -171,6 +172,7 @@ mod tests {
                 "Bootstrap",
                 "Kubeconfig",
                 "Read",
+                "Reset",
                 "Rollback",
                 "Upgrade"
             ]

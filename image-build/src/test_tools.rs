@@ -1,4 +1,4 @@
-//! `image-build test-tools`: the outside clients and the container images that system tests use.
+//! `image-build test-tools`: the outside programs and the container images that system tests use.
 
 use std::fs;
 use std::path::Path;
@@ -17,18 +17,19 @@ use crate::tree::{Content, Node, Tree};
 const BUSYBOX_IMAGE: &str = "corten.test/busybox:1";
 const BUSYBOX_ARCHIVE: &str = "busybox.tar";
 const REGISTRY: &str = "docker-registry";
-/// Each program and its package.
-const CLIENTS: [(&str, &str); 2] = [("talosctl", "talosctl"), ("kubectl", "kubernetes-client")];
+/// Each program and its package. etcd is a minor version behind the image's.
+const PROGRAMS: [(&str, &str); 3] = [("etcd", "etcd"), ("talosctl", "talosctl"), ("kubectl", "kubernetes-client")];
 
 /// With `kubernetes`, the version that `spec` pins, it adds a registry and an image of each component.
 pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, out: &Path) -> Result<()> {
     let output = Output::open(out)?;
     let unpacked = sources.fetch(&spec.packages, &[&spec.packages.tests], None)?;
-    for (program, package) in CLIENTS {
+    for (program, package) in PROGRAMS {
         fs::copy(unpacked.get(package)?.1.join("usr/bin").join(program), output.staging.join(program))?;
     }
     fs::write(output.staging.join(BUSYBOX_ARCHIVE), busybox(&unpacked)?)?;
-    let mut names = [CLIENTS[0].0, CLIENTS[1].0, BUSYBOX_ARCHIVE].map(str::to_owned).to_vec();
+    let mut names = PROGRAMS.map(|(program, _)| program.to_owned()).to_vec();
+    names.push(BUSYBOX_ARCHIVE.to_owned());
     if let Some(version) = kubernetes {
         names.extend(registry_and_images(spec, sources, version, &output.staging)?);
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use corten_node::init_request::PowerAction;
-use corten_node::{SANDBOX_REBOOT_STATUS, in_sandbox, paths};
+use corten_node::{SANDBOX_REBOOT_STATUS, in_sandbox, mounts, paths};
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -68,7 +68,7 @@ fn end_all(signals: &[Signal]) -> bool {
 }
 
 /// Runs `step` on a thread that is left behind if it takes too long.
-fn within(seconds: u64, name: &str, step: fn()) {
+fn within(seconds: u64, name: &str, step: impl FnOnce() + Send + 'static) {
     let (done, finished) = mpsc::channel();
     let _ = thread::Builder::new().spawn(move || {
         step();
@@ -85,10 +85,10 @@ fn sync_own_volumes() {
     }
 }
 
+/// Each has its own deadline, so that one which is stuck does not keep the others mounted.
 fn unmount_volumes() {
-    let table = fs::read("/proc/self/mounts").unwrap_or_default();
-    for target in volume_mounts(&String::from_utf8_lossy(&table)) {
-        let _ = unmount(target, UnmountFlags::NOFOLLOW);
+    for target in mounts::beneath(&mounts::OF_PODS).unwrap_or_default() {
+        within(5, &format!("unmounting {target:?}"), || _ = unmount(target, UnmountFlags::NOFOLLOW));
     }
 }
 
@@ -100,25 +100,5 @@ fn close_own_volumes() {
             Ok(()) | Err(rustix::io::Errno::INVAL) => {}
             Err(error) => console::error(format_args!("{volume} stays writable: {error}")),
         }
-    }
-}
-
-/// What pods and their storage drivers mounted, newest first.
-fn volume_mounts(table: &str) -> Vec<String> {
-    let targets = table.lines().rev().filter_map(|line| line.split(' ').nth(1));
-    let volumes = targets.filter(|target| target.starts_with("/var/") || target.starts_with("/run/containerd/"));
-    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
-    volumes
-        .map(|target| escapes.iter().fold(target.to_owned(), |text, (code, plain)| text.replace(code, plain)))
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn volumes_are_unmounted_newest_first_and_the_system_is_left() {
-        let table = "/dev/dm-0 / erofs ro 0 0\n/dev/sda6 /var ext4 rw 0 0\n/dev/rbd0 /var/lib/a\\040b ext4 rw 0 0\n\
-                     proc /proc proc rw 0 0\noverlay /run/containerd/c/rootfs overlay rw 0 0\n";
-        assert_eq!(super::volume_mounts(table), ["/run/containerd/c/rootfs", "/var/lib/a b"]);
     }
 }

@@ -67,7 +67,7 @@ async fn run() -> anyhow::Result<()> {
     upgrade::load(store);
     lifecycle::load(store);
     let supervisor = services::Supervisor::spawn(&runtime, logs.clone());
-    let power = lifecycle::Power::resume(store.clone(), supervisor.clone());
+    let power = lifecycle::Power::resume(store.clone(), supervisor.clone(), logs.clone());
     lifecycle::spawn(&runtime);
     upgrade::spawn(&runtime, power.clone());
     if !corten_node::in_sandbox() {
@@ -78,7 +78,7 @@ async fn run() -> anyhow::Result<()> {
     runtime.spawn(logs.clone());
     runtime.spawn(kernel::KernelSettings::default());
     containers::spawn(&runtime);
-    runtime.spawn(etcd::EtcdService);
+    etcd::spawn(&runtime);
     kubernetes::spawn(&runtime, supervisor.clone());
 
     let on_button = power.clone();

@@ -18,7 +18,9 @@ use clap::{Args, Parser, Subcommand};
 
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
-use scenarios::{bad_upgrades, by_hand, disks, fallback, kubernetes, life, network, provisioner, upgrades};
+use scenarios::{
+    bad_upgrades, by_hand, disks, etcd, fallback, kubernetes, life, network, provisioner, reset, upgrades,
+};
 use soak::{Seeds, power_cuts, processes};
 
 type Test = (&'static str, fn(&Env) -> Result<()>);
@@ -29,6 +31,14 @@ const SANDBOX: &[Test] = &[
     ("destroy_stops_at_a_mount_point", provisioner::destroy_stops_at_a_mount_point),
     ("clusters_coexist_and_only_one_routes_out", network::clusters_coexist_and_only_one_routes_out),
     ("nodes_are_isolated_and_healed", network::nodes_are_isolated_and_healed),
+    ("both_clients_take_snapshots", etcd::both_clients_take_snapshots),
+    (
+        "etcd_changes_its_minor_after_a_snapshot_and_never_back",
+        etcd::etcd_changes_its_minor_after_a_snapshot_and_never_back,
+    ),
+    ("a_reset_node_starts_a_new_cluster", reset::a_reset_node_starts_a_new_cluster),
+    ("reset_never_deletes_across_a_mount_point", reset::reset_never_deletes_across_a_mount_point),
+    ("a_shutdown_asks_pods_and_waits_for_no_service", reset::a_shutdown_asks_pods_and_waits_for_no_service),
     ("configured_with_osctl", |env| by_hand::with_osctl(env, Sandbox)),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Sandbox)),
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
@@ -43,6 +53,7 @@ const INSTALL: &[Test] = &[
 const VM: &[Test] = &[
     ("a_corrupted_root_block_is_never_served", disks::a_corrupted_root_block_is_never_served),
     ("install_refuses_to_guess_or_destroy", disks::install_refuses_to_guess_or_destroy),
+    ("reset_erases_only_what_it_is_given", reset::reset_erases_only_what_it_is_given),
     ("a_static_address_outlives_a_reboot", network::a_static_address_outlives_a_reboot),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Qemu)),
     ("bad_upgrades_are_refused", bad_upgrades::bad_upgrades_are_refused),

@@ -208,6 +208,10 @@ impl MachineService for Mock {
         Err(Status::failed_precondition("there is nothing to roll back to"))
     }
 
+    async fn reset(&self, _: Request<ResetRequest>) -> Reply<ResetResponse> {
+        envelope!(ResetResponse, Reset { actor_id: self.record().go_down() })
+    }
+
     async fn shutdown(&self, _: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
         envelope!(ShutdownResponse, Shutdown { actor_id: self.record().go_down() })
     }

@@ -73,6 +73,11 @@ impl Device for File {
         self.sync_all()?;
         Ok(fadvise(self, 0, None, Advice::DontNeed)?)
     }
+
+    fn discard(&mut self, offset: u64, length: u64) {
+        // Many disks cannot.
+        let _ = corten_sys::discard::discard(self, offset, length);
+    }
 }
 
 /// The number, offset and size of the partition that a sysfs folder describes.

@@ -7,6 +7,9 @@ use crate::Partition;
 pub trait Device: Read + Write + Seek {
     /// Makes every write so far durable. Later reads come from the medium.
     fn sync(&mut self) -> io::Result<()>;
+
+    /// A hint that the range holds nothing. It may go on holding what it did.
+    fn discard(&mut self, _offset: u64, _length: u64) {}
 }
 
 impl<D: Device> Device for &mut D {

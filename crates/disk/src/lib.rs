@@ -30,6 +30,7 @@
 pub mod block;
 mod contents;
 mod device;
+pub mod erase;
 mod error;
 pub mod esp;
 pub mod iso;

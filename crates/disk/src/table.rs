@@ -9,6 +9,9 @@ use crate::device::{read_at, write_at};
 use crate::layout::MIB;
 use crate::{Device, Error, Ids, Result, Role};
 
+/// The label of a volume that is being erased.
+const CONDEMNED: &str = "ERASING";
+
 /// One partition. Offsets and sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
@@ -80,12 +83,15 @@ impl Table {
         self.partitions().find(|partition| partition.role == Some(role)).ok_or(Error::NoPartition(role))
     }
 
-    /// Adds a partition after the last one, in memory. EPHEMERAL takes all that is left.
+    /// Adds a partition after the last one, in memory. EPHEMERAL takes all that is left, so one that
+    /// is added later goes before it.
     pub fn add(&mut self, role: Role) -> Result<Partition> {
         let sector_size = self.gpt.sector_size;
-        let used = self.partitions().map(|partition| partition.offset + partition.size).max();
+        let disk_end = (self.gpt.header.last_usable_lba + 1) * sector_size / MIB * MIB;
+        let end = self.get(Role::Ephemeral).map_or(disk_end, |last| last.offset);
+        let used = self.partitions().filter(|other| other.offset < end).map(|other| other.offset + other.size).max();
         let offset = used.unwrap_or(MIB).next_multiple_of(MIB);
-        let left = ((self.gpt.header.last_usable_lba + 1) * sector_size / MIB * MIB).saturating_sub(offset);
+        let left = end.saturating_sub(offset);
         let free_entry = self.gpt.iter().find(|(_, entry)| entry.is_unused()).map(|(number, _)| number);
         let number = free_entry.filter(|_| left >= role.size()).ok_or(Error::NoRoom { role, needed: role.size() })?;
         let size = if role == Role::Ephemeral { left } else { role.size() };
@@ -98,6 +104,26 @@ impl Table {
             partition_name: role.label().into(),
         };
         self.get(role)
+    }
+
+    /// Takes the role from its partition, if there is one, and marks that for erasing. In memory.
+    pub(crate) fn condemn(&mut self, role: Role) {
+        if let Ok(partition) = self.get(role) {
+            self.gpt[partition.number].partition_name = CONDEMNED.into();
+        }
+    }
+
+    /// With the role that each had.
+    pub(crate) fn condemned(&self) -> impl Iterator<Item = (Role, Partition)> {
+        self.partitions().filter(|partition| partition.label == CONDEMNED).filter_map(|partition| {
+            let partition_type = Uuid::from_bytes_le(self.gpt[partition.number].partition_type_guid);
+            let role = [Role::State, Role::Ephemeral].into_iter().find(|role| role.partition_type() == partition_type);
+            Some((role?, partition))
+        })
+    }
+
+    pub(crate) fn remove(&mut self, partition: &Partition) {
+        self.gpt[partition.number] = GPTPartitionEntry::empty();
     }
 
     /// Gives the disk and our partitions new ids, in memory.

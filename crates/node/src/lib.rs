@@ -10,6 +10,7 @@ pub mod etcd_snapshot;
 pub mod fs;
 pub mod image;
 pub mod init_request;
+pub mod mounts;
 pub mod paths;
 
 /// The version of this source, and so the default for an image. A node's own is in its [`image::Image`].

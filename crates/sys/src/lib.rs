@@ -6,6 +6,7 @@ pub mod async_fd;
 pub mod child;
 pub mod device_filter;
 pub mod device_mapper;
+pub mod discard;
 pub mod loop_device;
 pub mod partition;
 pub mod watchdog;

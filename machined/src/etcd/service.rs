@@ -4,8 +4,9 @@ use corten_config::Etcd;
 use corten_node::accounts;
 use corten_pki::{LeafRequest, Usage};
 
+use super::binary::EtcdBinary;
 use super::membership::Membership;
-use super::{DATA, SERVICE};
+use super::{DATA, SERVICE, version};
 use crate::facts::{NoFacts, NodeFacts};
 use crate::http::{ClientFiles, Endpoint};
 use crate::runtime::{Controller, Pass, Wiring};
@@ -30,7 +31,7 @@ pub(super) fn own_files(etcd: &Etcd) -> anyhow::Result<ClientFiles> {
     client_files(&mut ServiceFolder::open("machined", accounts::ROOT)?, etcd, "machined")
 }
 
-fn service(node: &NodeFacts, membership: &Membership) -> anyhow::Result<Service> {
+fn service(node: &NodeFacts, membership: &Membership, binary: &EtcdBinary) -> anyhow::Result<Service> {
     let etcd = &node.control_plane.etcd;
     let mut folder = ServiceFolder::open(SERVICE, accounts::ETCD)?;
     let trusted = folder.trusted("ca.crt", [etcd.ca.certificate()])?;
@@ -53,14 +54,12 @@ fn service(node: &NodeFacts, membership: &Membership) -> anyhow::Result<Service>
         .set("advertise-client-urls", url(CLIENT_PORT))
         .set("initial-advertise-peer-urls", url(PEER_PORT))
         .set("initial-cluster", format!("{}={}", membership.name, url(PEER_PORT)))
-        .set("enable-grpc-gateway", false)
-        .set("snapshot-count", 10_000)
-        .set("experimental-initial-corrupt-check", true)
-        .set("experimental-compact-hash-check-enabled", true)
-        .set("experimental-corrupt-check-time", "3h")
-        .set("experimental-watch-progress-notify-interval", "5s");
+        .set("enable-grpc-gateway", false);
+    for (name, value) in version::flags(binary.version.parse()?) {
+        flags.set(name, value);
+    }
 
-    let mut program = Program::new("/usr/bin/etcd", Privileges::of(accounts::ETCD, &[]), 192);
+    let mut program = Program::new(&binary.path, Privileges::of(accounts::ETCD, &[]), 192);
     program.args = flags.with_extra(&etcd.extra_args);
     program.files_digest = folder.digest();
     Ok(Service::new(
@@ -75,7 +74,7 @@ impl Controller for EtcdService {
     const NAME: &'static str = "etcd";
 
     fn wire(wiring: &Wiring) {
-        NodeFacts::wire(wiring).input::<Membership>().output::<ServiceSpec>();
+        NodeFacts::wire(wiring).input::<Membership>().input::<EtcdBinary>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
@@ -86,7 +85,12 @@ impl Controller for EtcdService {
                 None => ServiceSpec::waiting("the cluster to be bootstrapped (`osctl bootstrap`)"),
                 Some(membership) => {
                     pass.put(Membership::ID, membership.clone());
-                    service(&node, &membership)?.into()
+                    match pass.get::<EtcdBinary>(EtcdBinary::ID) {
+                        Some(binary) => service(&node, &membership, &binary)?.into(),
+                        None => ServiceSpec::waiting(
+                            "a binary that can open the data (`osctl get conditions etcd-version`)",
+                        ),
+                    }
                 }
             },
         };

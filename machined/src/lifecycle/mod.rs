@@ -4,12 +4,14 @@ mod api_identity;
 mod apply;
 mod console;
 mod power;
+mod reset;
 mod status;
 mod stored;
 
 pub use api_identity::ApiTrust;
 pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest};
 pub use power::{Power, PowerOperation};
+pub use reset::Reset;
 pub use status::{MachineStatus, Stage};
 pub use stored::{drop_config_for, has_staged_config, keep_config_for, load};
 

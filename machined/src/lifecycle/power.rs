@@ -3,13 +3,17 @@
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::ensure;
 use corten_node::init_request::{InitRequest, PowerAction};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
+use super::reset::{self, Reset};
 use crate::containers::{self, Component, Containerd};
+use crate::logs::Logs;
 use crate::runtime::{Definition, Resource, Store};
 use crate::services::{Order, ServiceStatus, SupervisorHandle, system};
+use crate::upgrade::Activity;
 
 /// Lets the next machined finish what this one began.
 const RECORD: &str = "/run/corten/power-operation.json";
@@ -23,7 +27,7 @@ const WHOLE_DEADLINE_SECONDS: u32 = 120;
 /// A waiting client subscribes to events while it sends the request, and must get to see the last one.
 const API_LINGER: Duration = Duration::from_millis(500);
 
-/// A reboot or shutdown that is under way.
+/// A reboot, shutdown or reset that is under way.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PowerOperation {
@@ -31,7 +35,11 @@ pub struct PowerOperation {
     pub action: PowerAction,
     /// Whether pods and services are killed without being asked to stop.
     pub forced: bool,
+    pub reset: Option<Reset>,
+    /// It is over, but for init's part.
     pub services_stopped: bool,
+    /// Why the reset failed.
+    pub failure: Option<String>,
 }
 
 impl PowerOperation {
@@ -39,6 +47,10 @@ impl PowerOperation {
 
     pub fn current(store: &Store) -> Option<std::sync::Arc<Self>> {
         store.get(Self::ID)
+    }
+
+    fn new(id: String, action: PowerAction) -> Self {
+        Self { id, action, forced: false, reset: None, services_stopped: false, failure: None }
     }
 }
 
@@ -51,6 +63,7 @@ impl Resource for PowerOperation {
 pub struct Power {
     store: Store,
     supervisor: SupervisorHandle,
+    logs: Logs,
 }
 
 fn tell_init(action: PowerAction, within_seconds: u32) {
@@ -61,8 +74,8 @@ fn tell_init(action: PowerAction, within_seconds: u32) {
 
 impl Power {
     /// Takes up an operation that an earlier machined left unfinished.
-    pub fn resume(store: Store, supervisor: SupervisorHandle) -> Self {
-        let power = Self { store, supervisor };
+    pub fn resume(store: Store, supervisor: SupervisorHandle, logs: Logs) -> Self {
+        let power = Self { store, supervisor, logs };
         power.store.register::<PowerOperation>();
         if let Some(operation) = std::fs::read(RECORD).ok().and_then(|record| serde_json::from_slice(&record).ok()) {
             power.start(operation);
@@ -83,32 +96,69 @@ impl Power {
             }
             return (*earlier).clone();
         }
-        let operation = PowerOperation { id, action, forced, services_stopped: false };
-        // Without the record, init's deadline still ends the matter.
-        let _ = corten_node::fs::replace(
-            Path::new(RECORD),
-            serde_json::json!(operation).to_string().as_bytes(),
-            0o600,
-            None,
-        );
+        let operation = PowerOperation { forced, ..PowerOperation::new(id, action) };
         self.start(operation.clone());
         operation
     }
 
-    fn start(&self, operation: PowerOperation) {
-        tracing::info!("going down: {:?}", operation.action);
-        tell_init(operation.action, WHOLE_DEADLINE_SECONDS);
+    /// Returns the operation's id.
+    pub fn reset(&self, action: PowerAction, reset: Reset) -> anyhow::Result<String> {
+        ensure!(PowerOperation::current(&self.store).is_none(), "the node is going down; try again when it is back");
+        // A trial would take the missing config for a fault of the release.
+        ensure!(
+            Activity::current(&self.store).is_none_or(|activity| !activity.under_way),
+            "an upgrade is under way; wait until `osctl get upgrades` shows its end"
+        );
+        let id = uuid::Uuid::new_v4().to_string();
+        self.start(PowerOperation { reset: Some(reset), ..PowerOperation::new(id.clone(), action) });
+        Ok(id)
+    }
+
+    fn record(&self, operation: &PowerOperation) {
+        let record = serde_json::json!(operation).to_string();
+        // Without the record, init's deadline still ends the matter.
+        let _ = corten_node::fs::replace(Path::new(RECORD), record.as_bytes(), 0o600, None);
         self.store.put(PowerOperation::ID, operation.clone());
+    }
+
+    fn start(&self, mut operation: PowerOperation) {
+        tracing::info!("going down: {:?}", operation.action);
+        self.record(&operation);
+        tell_init(
+            operation.action,
+            WHOLE_DEADLINE_SECONDS + operation.reset.as_ref().map_or(0, |_| reset::EXTRA_SECONDS),
+        );
         let power = self.clone();
         tokio::spawn(async move {
-            if !operation.forced {
-                power.stop_pods_and_services().await;
+            if !operation.services_stopped {
+                power.wind_down(&mut operation).await;
+                operation.services_stopped = true;
+                power.record(&operation);
             }
-            let action = operation.action;
-            power.store.put(PowerOperation::ID, PowerOperation { services_stopped: true, ..operation });
             sleep(API_LINGER).await;
-            tell_init(action, 0);
+            tell_init(operation.action, 0);
         });
+    }
+
+    async fn wind_down(&self, operation: &mut PowerOperation) {
+        if let Some(reset) = operation.reset.as_mut().filter(|reset| reset.drain) {
+            if let Err(error) = crate::kubernetes::drain(&self.store).await {
+                tracing::warn!("going on without the drain: {error:#}");
+            }
+            reset.drain = false;
+            self.record(operation);
+        }
+        if !operation.forced {
+            self.stop_pods_and_services().await;
+        }
+        if let Some(Reset { wipe, .. }) = operation.reset.clone()
+            && let Err(error) = reset::erase(&self.store, self.logs.clone(), wipe).await
+        {
+            tracing::error!("the reset failed: {error:#}");
+            // A node that is off could not be asked again.
+            operation.action = PowerAction::Reboot;
+            operation.failure = Some(format!("{error:#}. The node reboots"));
+        }
     }
 
     async fn stop_pods_and_services(&self) {

@@ -20,6 +20,7 @@ pub enum Stage {
     Booting,
     Running,
     Upgrading,
+    Resetting,
     Rebooting,
     #[serde(rename = "shutting down")]
     ShuttingDown,
@@ -124,7 +125,9 @@ impl Controller for StatusSummary {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        let stage = match PowerOperation::current(pass).map(|operation| operation.action) {
+        let operation = PowerOperation::current(pass);
+        let stage = match operation.as_ref().map(|operation| operation.action) {
+            _ if operation.is_some_and(|operation| operation.reset.is_some()) => Stage::Resetting,
             Some(PowerAction::Reboot) => Stage::Rebooting,
             Some(PowerAction::PowerOff) => Stage::ShuttingDown,
             None if pass.get::<Installation>(Installation::ID).is_some() => Stage::Installing,

@@ -98,6 +98,17 @@ impl Logs {
         locked(&self.0).logs.get(name).map(|log| LogReader::new(log.index.clone()))
     }
 
+    /// Closes every file on EPHEMERAL, and goes on in memory. The earlier lines stay behind.
+    pub fn leave_disk(&self) -> io::Result<()> {
+        let mut shared = locked(&self.0);
+        if Path::new(IN_MEMORY).is_symlink() {
+            std::fs::remove_file(IN_MEMORY)?;
+        }
+        std::fs::create_dir_all(IN_MEMORY)?;
+        shared.folder = IN_MEMORY.into();
+        shared.logs.values().try_for_each(|log| locked(&log.writer).start_over_in(Path::new(IN_MEMORY)))
+    }
+
     /// Puts this boot's lines behind those of earlier boots, and writes to the disk from now on.
     fn move_to_disk(&self) -> io::Result<()> {
         std::fs::create_dir_all(ON_DISK)?;

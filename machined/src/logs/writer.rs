@@ -176,10 +176,20 @@ impl Writer {
         }
         let _ = fs::remove_file(self.path.with_extension("old"));
         let _ = fs::remove_file(&self.path);
-        (self.path, self.older, self.current, self.unfinished) =
-            (moved.path, moved.older, moved.current, moved.unfinished);
-        self.publish();
+        self.go_on_as(moved);
         Ok(())
+    }
+
+    /// Goes on in `folder`, without the lines so far.
+    pub fn start_over_in(&mut self, folder: &Path) -> io::Result<()> {
+        self.go_on_as(Self::at(folder.join(self.path.file_name().unwrap_or_default()), self.segment_bytes)?);
+        Ok(())
+    }
+
+    fn go_on_as(&mut self, other: Self) {
+        (self.path, self.older, self.current, self.unfinished) =
+            (other.path, other.older, other.current, other.unfinished);
+        self.publish();
     }
 }
 

@@ -48,6 +48,7 @@ fn machine_event(_: &str, machine: &MachineStatus) -> EventPayload {
         Stage::Booting => MachineStage::Booting,
         Stage::Running => MachineStage::Running,
         Stage::Upgrading => MachineStage::Upgrading,
+        Stage::Resetting => MachineStage::Resetting,
         Stage::Rebooting => MachineStage::Rebooting,
         Stage::ShuttingDown => MachineStage::ShuttingDown,
     };
@@ -71,14 +72,20 @@ fn service_event(name: &str, status: &ServiceStatus) -> EventPayload {
 }
 
 fn power_event(_: &str, operation: &PowerOperation) -> EventPayload {
-    if operation.services_stopped {
+    let sequence = match operation.action {
+        _ if operation.reset.is_some() => "reset",
+        PowerAction::Reboot => "reboot",
+        PowerAction::PowerOff => "shutdown",
+    };
+    let error = operation.failure.clone().map(|message| corten_api::common::Error { message, ..Default::default() });
+    if operation.services_stopped && error.is_none() {
         return EventPayload::Task(TaskEvent {
             task: STOP_ALL_SERVICES_TASK.to_owned(),
             action: task_event::Action::Stop.into(),
         });
     }
-    let sequence = if operation.action == PowerAction::Reboot { "reboot" } else { "shutdown" }.to_owned();
-    EventPayload::Sequence(SequenceEvent { sequence, action: sequence_event::Action::Start.into(), error: None })
+    let action = if error.is_some() { sequence_event::Action::Stop } else { sequence_event::Action::Start };
+    EventPayload::Sequence(SequenceEvent { sequence: sequence.to_owned(), action: action.into(), error })
 }
 
 /// A client that still waits after a fallback hears of it from the old slot.

@@ -141,6 +141,12 @@ impl MachineService for Node {
         Ok(Response::new(RollbackResponse { messages: vec![Rollback::default()] }))
     }
 
+    async fn reset(&self, request: Request<ResetRequest>) -> Reply<ResetResponse> {
+        announce(&request, "reset the node")?;
+        let actor_id = super::reset::begin(self, request.into_inner()).await?;
+        Ok(Response::new(ResetResponse { messages: vec![Reset { metadata: None, actor_id }] }))
+    }
+
     /// To Talos, `force` means to skip the drain. There is none, and pods still stop gracefully.
     async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
         let actor_id = self.go_down(&request, PowerAction::PowerOff, false)?;

@@ -9,6 +9,7 @@ mod images;
 mod inventory;
 mod kubernetes;
 mod machine;
+mod reset;
 mod resources;
 mod services;
 mod streams;

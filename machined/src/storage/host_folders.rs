@@ -11,7 +11,7 @@ use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
 
 /// Each bound path has its content at the same path beneath this folder.
 const STORE: &str = "/var/lib/corten/host";
-const BOUND: [&str; 4] = ["/etc/cni", "/etc/kubernetes", "/opt", "/usr/libexec/kubernetes"];
+pub const BOUND: [&str; 4] = ["/etc/cni", "/etc/kubernetes", "/opt", "/usr/libexec/kubernetes"];
 /// udevd makes `/run/udev` itself, but a sandbox has no udevd.
 const FOLDERS: [&str; 6] =
     ["/var/log", "/var/lib/kubelet", "/etc/cni/net.d", "/etc/kubernetes/manifests", "/opt/cni/bin", "/run/udev"];

@@ -13,7 +13,8 @@ use rustix::mount::MountFlags;
 use serde::Serialize;
 
 use super::disks::pretty_size;
-use super::{ext4, host_folders, system_disk};
+use super::{ext4, host_folders, system_disk, wipe};
+use crate::lifecycle::PowerOperation;
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Definition, Pass, Resource, Wiring};
 
@@ -45,6 +46,10 @@ impl Resource for VolumeStatus {
 
 /// Mounts STATE if the system disk has it, and tells whether it is mounted. Blocks.
 pub fn mount_state() -> Result<bool> {
+    // A STATE that the reset was to keep must still be read, or the node would be anyone's.
+    if let Err(error) = wipe::finish_interrupted() {
+        tracing::error!("finishing a reset: {error:#}");
+    }
     if in_sandbox() || is_mounted(paths::STATE)? {
         return Ok(true);
     }
@@ -104,6 +109,10 @@ impl Controller for VolumeController {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> Result<()> {
+        // It would mount again what the reset has unmounted.
+        if PowerOperation::current(pass).is_some_and(|operation| operation.reset.is_some()) {
+            return Ok(());
+        }
         report(pass, VolumeStatus::STATE, paths::STATE, observe(paths::STATE));
         let ephemeral = if MachineConfig::active(pass).is_some() {
             tokio::task::spawn_blocking(|| ensure_ephemeral().and_then(|()| observe(paths::EPHEMERAL))).await?

@@ -50,7 +50,7 @@ pub async fn run(options: &Options, Command::Snapshot { file, on_node }: Command
 }
 
 /// Has a control plane keep a snapshot on its own disk, and returns the path there.
-pub async fn save_on_node(connection: &Connection, label: &str) -> Result<String> {
+async fn save_on_node(connection: &Connection, label: &str) -> Result<String> {
     let request = SaveSnapshotRequest { label: label.to_owned() };
     let reply = EtcdServiceClient::new(connection.transport()).save_snapshot(request).await?;
     Ok(only(reply.into_inner().messages)?.path)

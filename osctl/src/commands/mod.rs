@@ -10,6 +10,7 @@ mod image;
 pub mod kubeconfig;
 mod logs;
 mod power;
+mod reset;
 mod service;
 mod trust;
 mod upgrade;
@@ -72,6 +73,9 @@ pub enum Command {
     /// Manage the keys whose upgrades nodes accept
     #[command(subcommand, after_help = "Example:\n  osctl trust list")]
     Trust(trust::Command),
+    /// Erase the config and data of nodes, which return to maintenance mode
+    #[command(after_help = "Examples:\n  osctl reset -n 10.0.0.2\n  osctl reset -n 10.0.0.2 --wipe-mode system-disk")]
+    Reset(reset::Args),
     /// Power nodes off
     #[command(after_help = "Example:\n  osctl shutdown -n 10.0.0.2 --wait=false")]
     Shutdown(power::ShutdownArgs),
@@ -95,6 +99,7 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Rollback(args) => power::rollback(options, args).await,
         Command::Upgrade(args) => upgrade::run(options, args).await,
         Command::Trust(command) => trust::run(options, command).await,
+        Command::Reset(args) => reset::run(options, args).await,
         Command::Shutdown(args) => power::shutdown(options, args).await,
     }
 }

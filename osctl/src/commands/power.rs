@@ -19,7 +19,7 @@ use crate::error;
 use crate::progress::Progress;
 
 /// The pause before looking again at a node that is still going down.
-const RECHECK_PAUSE: Duration = Duration::from_millis(200);
+pub const RECHECK_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct RebootArgs {
@@ -87,7 +87,7 @@ pub async fn rollback(options: &Options, args: RollbackArgs) -> Result<()> {
 
 /// `start` makes a node reboot, and gives the id of that operation.
 async fn restart(options: &Options, wait: &Wait, start: impl AsyncFn(&Connection) -> Result<String>) -> Result<()> {
-    each_within(options, wait, async |node, progress| {
+    each_within(&options.nodes()?, wait, async |node, progress| {
         let connection = node.connect().await?;
         if !wait.wait {
             return start(&connection).await.map(|_| "rebooting");
@@ -123,7 +123,7 @@ async fn restart(options: &Options, wait: &Wait, start: impl AsyncFn(&Connection
 
 pub async fn shutdown(options: &Options, args: ShutdownArgs) -> Result<()> {
     let request = ShutdownRequest { force: args.force };
-    each_within(options, &args.wait, async |node, progress| {
+    each_within(&options.nodes()?, &args.wait, async |node, progress| {
         let connection = node.connect().await?;
         let start = async || only(connection.machine().shutdown(request).await?.into_inner().messages);
         if !args.wait.wait {
@@ -132,31 +132,19 @@ pub async fn shutdown(options: &Options, args: ShutdownArgs) -> Result<()> {
         let events = subscribe(&connection).await?;
         let mut descent = Descent::new(start().await?.actor_id);
         progress.waiting("waiting for the node to go down");
-        descent.follow(events, progress).await?;
-        while !descent.stopped_services {
-            tokio::time::sleep(RECHECK_PAUSE).await;
-            match async { subscribe(&node.connect().await?).await }.await {
-                Ok(events) => descent.follow(events, progress).await?,
-                Err(failure) if matches!(failure.downcast_ref(), Some(DialError::Unreachable(..))) => {
-                    return Ok("the node has stopped answering");
-                }
-                Err(failure) if error::may_pass(&failure) => {}
-                Err(failure) => return Err(failure),
-            }
-        }
-        Ok("shut down")
+        let confirmed = descent.until_stopped(node, events, progress).await?;
+        Ok(if confirmed { "shut down" } else { "the node has stopped answering" })
     })
     .await
 }
 
 /// Runs `work` on every node within the timeout, and prints the words it ends with.
-async fn each_within(
-    options: &Options,
+pub async fn each_within(
+    nodes: &[Node],
     wait: &Wait,
     work: impl AsyncFn(&Node, &Progress) -> Result<&'static str>,
 ) -> Result<()> {
-    let nodes = options.nodes()?;
-    let outcome = on_each(&nodes, async |node| {
+    let outcome = on_each(nodes, async |node| {
         let progress = Progress::new(&node.name);
         progress.note(progress.within(wait.timeout, work(node, &progress)).await?);
         Ok(())
@@ -165,7 +153,7 @@ async fn each_within(
 }
 
 /// What is known of a node's way down.
-struct Descent {
+pub struct Descent {
     actor_id: String,
     /// The ids of the events of the boot that is ending.
     seen: HashSet<String>,
@@ -173,8 +161,27 @@ struct Descent {
 }
 
 impl Descent {
-    fn new(actor_id: String) -> Descent {
+    pub fn new(actor_id: String) -> Descent {
         Descent { actor_id, seen: HashSet::new(), stopped_services: false }
+    }
+
+    /// True once the node has said that its work is done, and false if it goes without saying so.
+    pub async fn until_stopped(&mut self, node: &Node, events: Streaming<Event>, progress: &Progress) -> Result<bool> {
+        self.follow(events, progress).await?;
+        while !self.stopped_services {
+            tokio::time::sleep(RECHECK_PAUSE).await;
+            match async { subscribe(&node.connect().await?).await }.await {
+                Ok(events) => self.follow(events, progress).await?,
+                Err(failure)
+                    if matches!(failure.downcast_ref(), Some(DialError::Unreachable(..) | DialError::Maintenance)) =>
+                {
+                    return Ok(false);
+                }
+                Err(failure) if error::may_pass(&failure) => {}
+                Err(failure) => return Err(failure),
+            }
+        }
+        Ok(true)
     }
 
     /// Returns when the events end, however they do. Fails if the node says that the operation failed.
@@ -201,7 +208,7 @@ impl Descent {
 }
 
 /// Every event of this boot, past and future.
-async fn subscribe(connection: &Connection) -> Result<Streaming<Event>> {
+pub async fn subscribe(connection: &Connection) -> Result<Streaming<Event>> {
     let request = EventsRequest { tail_events: -1, ..Default::default() };
     let mut events = connection.machine().events(request).await?.into_inner();
     // The first message only says that the subscription stands.
@@ -214,7 +221,7 @@ fn payload(event: &Event) -> Option<EventPayload> {
 }
 
 /// `None` for a caller who may not read files.
-async fn boot_id(connection: &Connection) -> Result<Option<Vec<u8>>> {
+pub async fn boot_id(connection: &Connection) -> Result<Option<Vec<u8>>> {
     match connection.machine().read(ReadRequest { path: BOOT_ID_PATH.into() }).await {
         Err(status) if status.code() == Code::PermissionDenied => Ok(None),
         reply => Ok(Some(reply?.into_inner().map_ok(|data| data.bytes).try_concat().await?)),

@@ -6,6 +6,7 @@ mod node_registry;
 mod program;
 mod release_registry;
 mod releases;
+mod sandbox;
 mod upgrades;
 mod workloads;
 

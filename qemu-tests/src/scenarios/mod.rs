@@ -3,10 +3,12 @@
 pub mod bad_upgrades;
 pub mod by_hand;
 pub mod disks;
+pub mod etcd;
 pub mod fallback;
 pub mod kubernetes;
 pub mod life;
 pub mod network;
 mod node_checks;
 pub mod provisioner;
+pub mod reset;
 pub mod upgrades;

@@ -2,6 +2,8 @@
 
 #[cfg(test)]
 mod boot_loader;
+#[cfg(test)]
+mod erasing;
 mod model;
 #[cfg(test)]
 mod outside_tools;

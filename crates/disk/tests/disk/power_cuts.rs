@@ -5,7 +5,7 @@ use corten_disk::{Contents, Ids, MIN_DISK_SIZE, Role, Table, meta};
 use crate::model::{ModelDisk, Sample};
 
 /// Every disk that a power cut during `work` could leave.
-fn cut_everywhere(start: &ModelDisk, mut work: impl FnMut(&mut ModelDisk) -> bool) -> Vec<ModelDisk> {
+pub fn cut_everywhere(start: &ModelDisk, mut work: impl FnMut(&mut ModelDisk) -> bool) -> Vec<ModelDisk> {
     let mut outcomes = Vec::new();
     for syncs in 0.. {
         let mut disk = start.clone();
@@ -20,7 +20,7 @@ fn cut_everywhere(start: &ModelDisk, mut work: impl FnMut(&mut ModelDisk) -> boo
     outcomes
 }
 
-fn installed(sector_size: u64) -> (ModelDisk, Table) {
+pub fn installed(sector_size: u64) -> (ModelDisk, Table) {
     let mut disk = ModelDisk::new(MIN_DISK_SIZE);
     let table = Sample::new(3).install(&mut disk, sector_size).unwrap();
     (disk, table)

@@ -1,0 +1,143 @@
+//! Which etcd runs: the bundled one, or a kept copy of the one that the data belongs to.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::membership::Membership;
+use super::version::{Choice, Minor, check_upgrade, choose};
+use super::{DATA, SERVICE, snapshot_to_disk};
+use crate::containers::BinaryStore;
+use crate::facts::{bundle, ephemeral_is_ready};
+use crate::lifecycle::PowerOperation;
+use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
+use crate::services::{ServiceStatus, is_ready};
+use crate::upgrade::{Activity, is_on_trial};
+
+const BUNDLED: &str = "/usr/bin/etcd";
+const FORMAT: u32 = 1;
+
+/// The etcd that the data belongs to. It lies in etcd's folder, and so shares the data's fate.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    format: u32,
+    version: String,
+}
+
+fn record_path() -> PathBuf {
+    Path::new(DATA).join("corten-version.json")
+}
+
+fn record(version: &str) -> anyhow::Result<()> {
+    let record = serde_json::to_vec(&Record { format: FORMAT, version: version.to_owned() })?;
+    Ok(corten_node::fs::replace(&record_path(), &record, 0o600, None)?)
+}
+
+/// New data belongs to the bundled etcd.
+fn data_version() -> anyhow::Result<String> {
+    let path = record_path();
+    let stored = match std::fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let bundled = &bundle()?.etcd;
+            return record(bundled).map(|()| bundled.clone());
+        }
+        stored => stored?,
+    };
+    let stored: Record = serde_json::from_slice(&stored).with_context(|| format!("reading {}", path.display()))?;
+    ensure!(stored.format == FORMAT, "{} has format {}, from a later release", path.display(), stored.format);
+    Ok(stored.version)
+}
+
+/// Gives the data to the bundled etcd. The copy comes first, so that a recorded version is one that any slot can run.
+async fn adopt_bundled() -> anyhow::Result<()> {
+    let adopt = || {
+        let (copies, version) = (BinaryStore::of(SERVICE), &bundle()?.etcd);
+        copies.add(version, File::open(BUNDLED)?)?;
+        record(version)?;
+        Ok(copies.collect([version.as_str()])?)
+    };
+    spawn_blocking(adopt).await?
+}
+
+async fn kept(version: &str) -> anyhow::Result<String> {
+    let (minor, source): (Minor, _) = (version.parse()?, version.to_owned());
+    spawn_blocking(move || BinaryStore::of(SERVICE).verified(&source)).await?.with_context(|| {
+        format!("the data needs etcd {minor}, and the node has no sound copy of it: go to a release with etcd {minor}")
+    })
+}
+
+/// Refuses a release whose etcd cannot follow this node's data, and makes sure that it finds the binary that can.
+pub async fn prepare_for_upgrade(store: &Store, new_version: &str) -> anyhow::Result<()> {
+    if !Membership::is_active(store)? {
+        return Ok(());
+    }
+    let version = data_version()?;
+    let (data, new): (Minor, Minor) = (version.parse()?, new_version.parse()?);
+    check_upgrade(data, new)?;
+    match bundle()?.etcd.parse::<Minor>()? {
+        _ if new == data => Ok(()),
+        bundled if bundled == data => adopt_bundled().await,
+        _ => kept(&version).await.map(drop),
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize)]
+pub struct EtcdBinary {
+    pub version: String,
+    pub path: String,
+    bundled: String,
+}
+
+impl EtcdBinary {
+    pub const ID: &str = "local";
+}
+
+impl Resource for EtcdBinary {
+    const DEFINITION: Definition = Definition::new("etcd", "EtcdBinaries.etcd.corten.dev", "EtcdBinary")
+        .columns(&[("Running", "{.version}"), ("Bundled", "{.bundled}")]);
+}
+
+pub struct BinaryChooser;
+
+impl Controller for BinaryChooser {
+    const NAME: &'static str = "etcd-version";
+
+    fn wire(wiring: &Wiring) {
+        wiring.input::<Membership>().input::<ServiceStatus>().input::<Activity>().output::<EtcdBinary>();
+    }
+
+    async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
+        let is_member = pass.get::<Membership>(Membership::ID).is_some();
+        if !is_member || !ephemeral_is_ready(pass) || PowerOperation::current(pass).is_some() {
+            return Ok(());
+        }
+        let (data, bundled) = (data_version()?, &bundle()?.etcd);
+        let choice = choose(data.parse()?, bundled.parse()?, is_on_trial(pass));
+        let binary = |version: &str, path| EtcdBinary { version: version.to_owned(), path, bundled: bundled.clone() };
+        if choice == Choice::Bundled {
+            pass.put(EtcdBinary::ID, binary(bundled, BUNDLED.to_owned()));
+        } else if pass.get::<EtcdBinary>(EtcdBinary::ID).is_none_or(|running| running.version != data) {
+            pass.put(EtcdBinary::ID, binary(&data, kept(&data).await?));
+        }
+
+        match choice {
+            Choice::Kept => {}
+            Choice::KeptUntilBlessed => pass.waiting(format!("the slot to pass its trial, before etcd {bundled} runs")),
+            // Copying would delay etcd's start, and a snapshot needs it up.
+            _ if !is_ready(pass, SERVICE) => {}
+            Choice::Bundled if data == *bundled && BinaryStore::of(SERVICE).contains(&data) => {}
+            Choice::Bundled => adopt_bundled().await?,
+            Choice::SnapshotAndSwitch => {
+                snapshot_to_disk(pass, &format!("etcd-{}", data.parse::<Minor>()?)).await?;
+                adopt_bundled().await?;
+                tracing::info!("etcd goes from {data} to {bundled}");
+                pass.waker().wake();
+            }
+        }
+        Ok(())
+    }
+}
