@@ -20,7 +20,12 @@ pub fn upgrade_from_a_registry_to_the_bundle(env: &Env) -> Result<()> {
         let registry = NodeRegistry::start(cluster)?;
         step("the old version comes through a mirror with TLS and a password", || start_old(cluster, &registry))?;
         step("pods run", || run_pods(cluster).and_then(|()| cluster.start_privileged_pod()))?;
-        let pods = cluster.containers()?;
+        // A container runs before its pod's status says so.
+        let pods = cluster.eventually(|| {
+            let pods = cluster.containers()?;
+            ensure!(!pods.contains("waiting"), "a container has not started: {pods}");
+            Ok(pods)
+        })?;
         step("refusals and a dry run change nothing", || changes_nothing(cluster, || refusals(cluster, &registry)))?;
         step("talosctl is sent to osctl", || changes_nothing(cluster, || talosctl_is_refused(cluster)))?;
         step("an apply restarts only what it changes", || apply_restarts_little(cluster))?;
@@ -68,7 +73,7 @@ fn start_old(cluster: &Cluster, registry: &NodeRegistry) -> Result<()> {
         config += &format!("---\n{document}\n");
     }
     fs::write(&path, config + "---\napiVersion: corten/v1\nkind: KubernetesConfig\nenabled: true\n")?;
-    let warnings = cluster.osctl_insecure("apply-config --dry-run -f").arg(&path).succeed()?.stderr;
+    let warnings = cluster.osctl_insecure("apply-config --dry-run").arg("-f").arg(&path).succeed()?.stderr;
     expect_text(&warnings, &[&format!("kube-proxy:v{OLD} is not bundled and will be pulled")])?;
     cluster.command("create --reuse").words(&cluster.wait_timeout()).run()?;
     expect_version(cluster, OLD)
