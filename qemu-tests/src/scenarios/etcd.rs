@@ -75,7 +75,7 @@ pub fn etcd_changes_its_minor_after_a_snapshot_and_never_back(env: &Env) -> Resu
         let runs = |version: &str| cluster.eventually(|| expect_text(&running_version(cluster)?, &[version]));
         let has_its_data = || cluster.eventually(|| cluster.kubectl("get configmap from-the-old-etcd").run().map(drop));
         step("a cluster starts on the old etcd", || {
-            cluster.osctl_insecure("apply-config -f").arg(cluster.file("controlplane.yaml")).run()?;
+            cluster.osctl_insecure("apply-config").arg("-f").arg(cluster.file("controlplane.yaml")).run()?;
             cluster.eventually(|| cluster.osctl("get machinestatus").prints(&["running"]))?;
             run_older_release(cluster)?;
             cluster.eventually(|| cluster.osctl("bootstrap").run())?;

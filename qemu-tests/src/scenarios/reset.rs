@@ -20,7 +20,7 @@ fn soon(program: Program) -> Program {
 fn configure(cluster: &Cluster) -> Result<()> {
     let config = cluster.file("controlplane.yaml");
     cluster.eventually(|| soon(cluster.osctl_insecure("version")).run())?;
-    cluster.osctl_insecure("apply-config -f").arg(config).run()?;
+    cluster.osctl_insecure("apply-config").arg("-f").arg(config).run()?;
     cluster.eventually(|| soon(cluster.osctl("get machinestatus")).prints(&["running"]))
 }
 
