@@ -19,7 +19,7 @@ use clap::{Args, Parser, Subcommand};
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
 use scenarios::{
-    bad_upgrades, by_hand, disks, etcd, fallback, kubernetes, life, network, provisioner, reset, upgrades,
+    bad_upgrades, by_hand, disks, drain, etcd, fallback, kubernetes, life, network, provisioner, reset, upgrades,
 };
 use soak::{Seeds, power_cuts, processes};
 
@@ -43,6 +43,7 @@ const SANDBOX: &[Test] = &[
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Sandbox)),
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
     ("kubernetes_upgrade", kubernetes::upgrade_from_a_registry_to_the_bundle),
+    ("a_drain_respects_budgets_and_spares_bare_pods", drain::a_drain_respects_budgets_and_spares_bare_pods),
 ];
 
 const INSTALL: &[Test] = &[

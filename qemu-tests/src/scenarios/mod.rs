@@ -3,6 +3,7 @@
 pub mod bad_upgrades;
 pub mod by_hand;
 pub mod disks;
+pub mod drain;
 pub mod etcd;
 pub mod fallback;
 pub mod kubernetes;
