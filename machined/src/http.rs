@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bytes::Bytes;
-use corten_pki::Certificate;
+use corten_pki::{Certificate, Identity};
 use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tonic::transport::{self, Channel};
 
 use crate::services::read_identity;
 use crate::task::OwnedTask;
@@ -36,20 +37,35 @@ pub struct ClientFiles {
 impl ClientFiles {
     /// `protocol` is what ALPN names.
     pub async fn connect(&self, address: SocketAddr, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
-        let stream = dial(address).await?;
-        let mut roots = rustls::RootCertStore::empty();
-        for certificate in Certificate::all_from_pem(std::fs::read(&self.trusted)?)? {
-            roots.add(certificate.to_rustls())?;
-        }
-        let identity = read_identity(&self.identity)?;
-        let mut config =
-            rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-                .with_safe_default_protocol_versions()?
-                .with_root_certificates(roots)
-                .with_client_auth_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
-        config.alpn_protocols = vec![protocol.to_vec()];
-        Ok(TlsConnector::from(Arc::new(config)).connect(address.ip().into(), stream).await?)
+        let trusted = Certificate::all_from_pem(std::fs::read(&self.trusted)?)?;
+        connect_tls(address, protocol, &trusted, &read_identity(&self.identity)?).await
     }
+}
+
+pub async fn connect_tls(
+    address: SocketAddr,
+    protocol: &[u8],
+    trusted: &[Certificate],
+    identity: &Identity,
+) -> anyhow::Result<TlsStream<TcpStream>> {
+    let stream = dial(address).await?;
+    let mut roots = rustls::RootCertStore::empty();
+    for certificate in trusted {
+        roots.add(certificate.to_rustls())?;
+    }
+    let mut config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_client_auth_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
+    config.alpn_protocols = vec![protocol.to_vec()];
+    Ok(TlsConnector::from(Arc::new(config)).connect(address.ip().into(), stream).await?)
+}
+
+/// For gRPC calls over this one connection.
+pub async fn channel(endpoint: transport::Endpoint, stream: TlsStream<TcpStream>) -> anyhow::Result<Channel> {
+    let mut stream = Some(TokioIo::new(stream));
+    let connector = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the connection ended")));
+    Ok(endpoint.connect_with_connector(connector).await?)
 }
 
 async fn dial(address: SocketAddr) -> anyhow::Result<TcpStream> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use futures_util::{Stream, TryStreamExt};
 use http::uri::PathAndQuery;
-use hyper_util::rt::TokioIo;
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
@@ -91,10 +90,8 @@ impl Client {
 
     async fn connect(address: SocketAddr, files: ClientFiles) -> anyhow::Result<Self> {
         let channel = in_time(async {
-            let mut stream = Some(TokioIo::new(files.connect(address, b"h2").await?));
-            let connector = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the connection ended")));
             let endpoint = Endpoint::from_static("http://etcd").initial_stream_window_size(WINDOW_BYTES);
-            Ok(endpoint.connect_with_connector(connector).await?)
+            crate::http::channel(endpoint, files.connect(address, b"h2").await?).await
         });
         Ok(Self { grpc: Grpc::new(channel.await?), files })
     }

@@ -3,14 +3,25 @@
 //! One release records them and the next checks them, so their names are a stored format.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use corten_api::machine::machine_service_client::MachineServiceClient;
+use corten_pki::{LeafRequest, Usage};
+use tonic::transport::Endpoint;
 
 use crate::facts::ephemeral_is_ready;
+use crate::http;
+use crate::lifecycle::ApiTrust;
 use crate::machine_config::MachineConfig;
 use crate::network::NodeAddress;
 use crate::runtime::Store;
 use crate::services::{ServiceSpec, ServiceState, ServiceStatus, is_ready, system};
 
 const SERVICE: &str = "service/";
+const API: &str = "api";
+const API_PATIENCE: Duration = Duration::from_secs(10);
 
 struct Fact {
     name: &'static str,
@@ -32,19 +43,44 @@ fn has_address(store: &Store) -> bool {
     store.get::<NodeAddress>(NodeAddress::ID).is_some_and(|addresses| addresses.primary.is_some())
 }
 
+/// A whole call, as a client makes it. The API is the only way in, so an open port is not proof enough.
+async fn call_api(store: &Store) -> Result<()> {
+    let trust = store.get::<ApiTrust>(ApiTrust::ID).context("the node has no CA")?;
+    let request = LeafRequest::new("upgrade-trial", Usage::Client, Duration::from_secs(600)).organization("os:reader");
+    let identity = trust.ca.issue(&request, SystemTime::now())?;
+    let call = async {
+        let (address, ca) = ((Ipv4Addr::LOCALHOST, corten_api::PORT).into(), trust.ca.certificate());
+        let stream = http::connect_tls(address, b"h2", std::slice::from_ref(ca), &identity).await?;
+        MachineServiceClient::new(http::channel(Endpoint::from_static("http://apid"), stream).await?)
+            .version(())
+            .await?;
+        Ok(())
+    };
+    tokio::time::timeout(API_PATIENCE, call).await?
+}
+
 /// What holds now. apid always counts: the request came through it.
-pub fn observe(store: &Store) -> BTreeSet<String> {
+pub async fn observe(store: &Store) -> BTreeSet<String> {
     let services = store.list::<ServiceStatus>().into_iter().map(|(name, _)| name);
     let services = services.filter(|name| is_ready(store, name)).chain([system::APID.to_owned()]);
     let facts = FACTS.iter().filter(|fact| (fact.holds)(store)).map(|fact| fact.name.to_owned());
-    facts.chain(services.map(|name| format!("{SERVICE}{name}"))).collect()
+    let mut held: BTreeSet<_> = facts.chain(services.map(|name| format!("{SERVICE}{name}"))).collect();
+    match call_api(store).await {
+        Ok(()) => _ = held.insert(API.to_owned()),
+        Err(error) => tracing::info!("the trial will check only that apid listens: {error:#}"),
+    }
+    held
 }
 
 /// What held before and does not now, causes before their effects.
-pub fn lacking(store: &Store, before: &BTreeSet<String>) -> Vec<String> {
+pub async fn lacking(store: &Store, before: &BTreeSet<String>) -> Vec<String> {
     let facts = FACTS.iter().filter(|fact| before.contains(fact.name) && !(fact.holds)(store));
     let services = before.iter().filter_map(|name| service_fault(store, name.strip_prefix(SERVICE)?));
-    facts.map(|fact| fact.otherwise.to_owned()).chain(services).collect()
+    let mut lacking: Vec<_> = facts.map(|fact| fact.otherwise.to_owned()).chain(services).collect();
+    if lacking.is_empty() && before.contains(API) {
+        lacking.extend(call_api(store).await.err().map(|error| format!("the API does not answer ({error:#})")));
+    }
+    lacking
 }
 
 fn service_fault(store: &Store, name: &str) -> Option<String> {
@@ -78,19 +114,19 @@ mod tests {
         store.put(name, status);
     }
 
-    #[test]
-    fn only_what_was_healthy_and_is_still_wanted_must_come_back() {
+    #[tokio::test]
+    async fn only_what_was_healthy_and_is_still_wanted_must_come_back() {
         let old = Store::default();
         for (name, healthy) in [("apid", true), ("etcd", true), ("kubelet", false), ("kube-proxy", true)] {
             report(&old, name, healthy);
         }
-        let (before, new) = (observe(&old), Store::default());
+        let (before, new) = (observe(&old).await, Store::default());
         new.put("kube-proxy", ServiceSpec::Off);
         report(&new, "kubelet", false);
         report(&new, "etcd", false);
-        assert_eq!(lacking(&new, &before), ["apid has not started", "etcd is not healthy (no answer)"]);
+        assert_eq!(lacking(&new, &before).await, ["apid has not started", "etcd is not healthy (no answer)"]);
         report(&new, "apid", true);
         report(&new, "etcd", true);
-        assert!(lacking(&new, &before).is_empty());
+        assert!(lacking(&new, &before).await.is_empty());
     }
 }

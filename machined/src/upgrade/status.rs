@@ -113,7 +113,7 @@ pub(super) fn publish(store: &Store, running: Slot, ledger: &Ledger, entries: &E
         let recorded = ledger.slots.get(&slot).map(|system| system.version.as_str());
         let version = if slot == running { Some(crate::facts::version()) } else { recorded };
         let last = ledger.upgrades.iter().rfind(|upgrade| upgrade.slot == slot && upgrade.state != State::Failed);
-        let state = match last.map(|upgrade| upgrade.state) {
+        let state = match last.filter(|upgrade| Some(&*upgrade.to) == version).map(|upgrade| upgrade.state) {
             _ if entries.is_good(slot) => SlotState::Good,
             _ if version.is_none() => SlotState::Empty,
             Some(State::Rebooting | State::Trial) => SlotState::Trial,

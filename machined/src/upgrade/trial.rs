@@ -19,6 +19,8 @@ use crate::storage::{self, VolumeStatus};
 
 /// Health must last this long, so that what crashes soon after it starts does not pass.
 const STEADY: Duration = Duration::from_secs(10);
+/// No event tells when the API begins to answer.
+const RECHECK: Duration = Duration::from_secs(2);
 const WATCHDOG_STATUS: &str = "/sys/class/watchdog/watchdog0/bootstatus";
 const WDIOF_CARDRESET: u32 = 0x20;
 
@@ -65,7 +67,7 @@ impl Judge {
         if let Some(cause) = upgrade.cause {
             return fall_back(pass, &self.power, cause, upgrade.reason.clone()).await;
         }
-        let lacking = health::lacking(pass, &upgrade.health);
+        let lacking = health::lacking(pass, &upgrade.health).await;
         if lacking.is_empty() {
             let left = STEADY.saturating_sub(self.healthy_since.get_or_insert_with(Instant::now).elapsed());
             if left.is_zero() {
@@ -87,7 +89,7 @@ impl Judge {
             }
             left => {
                 pass.waiting(format!("the health of before the upgrade: {lacking}"));
-                pass.recheck_in(Duration::from_secs(left));
+                pass.recheck_in(Duration::from_secs(left).min(RECHECK));
                 Ok(())
             }
         }

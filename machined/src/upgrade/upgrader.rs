@@ -153,7 +153,7 @@ impl Reservation {
             Ok(slots.write_idle(&system, &uki, release.slot_image())?)
         });
         let wrote = wrote.await.with_context(|| format!("writing slot {slot}"))?;
-        containers::retain_binaries(store).await.context("keeping the running Kubernetes for the new release")?;
+        containers::retain_binaries(store).await?;
         let next = if self.options.prepare {
             on_slots(store, |slots| Ok(slots.amend(|upgrade| upgrade.close(State::Prepared, &now()))?)).await?;
             "Upgrade again without --prepare to start it."
@@ -169,7 +169,7 @@ impl Reservation {
 
     async fn drain_and_switch(&self) -> Result<()> {
         let store = &self.store;
-        let health = health::observe(store);
+        let health = health::observe(store).await;
         let note = |upgrade: &mut Upgrade| (upgrade.state, upgrade.health) = (State::Draining, health);
         on_slots(store, |slots| Ok(slots.amend(note)?)).await?;
         if !self.options.stage {
@@ -205,7 +205,7 @@ async fn roll_back(store: &Store) -> Result<()> {
     etcd::prepare_for_upgrade(store, &system.etcd_version).await?;
     // A rollback is the way out for a broken node, so it goes ahead without them.
     if let Err(error) = containers::retain_binaries(store).await {
-        tracing::warn!("keeping the running Kubernetes for the other slot: {error:#}");
+        tracing::warn!("{error:#}");
     }
     check_staying_up(store)?;
     let record = Upgrade { to: system.version, ..new_record()? };
