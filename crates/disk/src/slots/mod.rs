@@ -225,9 +225,9 @@ impl<D: Device> Slots<D> {
     }
 
     fn write_root(&mut self, root: &Root, image: impl Read) -> Result<()> {
-        let mut image = BufReader::with_capacity(1 << 20, image.take(root.image_size()));
+        let mut image = image.take(root.image_size());
         self.disk.seek(SeekFrom::Start(self.table.get(self.idle().role())?.offset))?;
-        while io::copy(&mut image.by_ref().take(WRITE_BURST), &mut self.disk)? > 0 {
+        while io::copy(&mut BufReader::with_capacity(1 << 20, image.by_ref().take(WRITE_BURST)), &mut self.disk)? > 0 {
             self.disk.sync()?;
         }
         Ok(())
