@@ -61,8 +61,13 @@ impl Controller for KernelSettings {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        let Some(active) = MachineConfig::active(pass) else { return Ok(()) };
-        let mut wanted = BTreeMap::new();
+        // The API's port lies in the range of outgoing connections. One could take it while apid restarts.
+        let mut wanted =
+            BTreeMap::from([("net/ipv4/ip_local_reserved_ports".to_owned(), corten_api::PORT.to_string())]);
+        let Some(active) = MachineConfig::active(pass) else {
+            apply(pass, &wanted)?;
+            return Ok(());
+        };
         if active.config.kubernetes_enabled {
             if !self.modules_loaded && !corten_node::in_sandbox() {
                 tool::run("modprobe", &[&["--all"], &MODULES[..]].concat(), "").await?;
@@ -80,12 +85,17 @@ impl Controller for KernelSettings {
                 false => pass.waiting(format!("a kernel of its own: a sandbox cannot set {key}")),
             }
         }
-        for (key, error) in set_sysctls(Path::new("/proc/sys"), Path::new(ORIGINALS), &wanted)? {
-            pass.failed(format!("sysctl {key}"), error);
-        }
+        apply(pass, &wanted)?;
         pass.put(KernelStatus::ID, KernelStatus { sysctls: wanted });
         Ok(())
     }
+}
+
+fn apply(pass: &mut Pass, wanted: &BTreeMap<String, String>) -> std::io::Result<()> {
+    for (key, error) in set_sysctls(Path::new("/proc/sys"), Path::new(ORIGINALS), wanted)? {
+        pass.failed(format!("sysctl {key}"), error);
+    }
+    Ok(())
 }
 
 /// Returns those that failed.

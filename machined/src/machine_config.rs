@@ -38,3 +38,19 @@ impl Resource for MachineConfig {
         .aliases(&["mc", "mcs"])
         .sensitive();
 }
+
+#[cfg(test)]
+pub mod tests {
+    use corten_config::{Config, GenerateOptions, MachineType, SecretsBundle};
+
+    /// A control plane's config, with new secrets.
+    pub fn new_config_text() -> String {
+        let secrets = SecretsBundle::generate(std::time::SystemTime::now()).unwrap();
+        let options = GenerateOptions::new("test", corten_config::parse_endpoint("https://192.0.2.1:6443").unwrap());
+        corten_config::generate(&options, &secrets, MachineType::ControlPlane)
+    }
+
+    pub fn new_config() -> Config {
+        corten_config::parse(new_config_text().as_bytes()).unwrap().config
+    }
+}

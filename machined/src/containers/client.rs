@@ -113,6 +113,20 @@ impl Containerd {
         Ok(lower.unwrap_or(&mount.source).split(':').map(PathBuf::from).collect())
     }
 
+    /// Stops each pod that has an address in one of the subnets.
+    pub async fn stop_pods_in(&self, subnets: &[ipnet::IpNet]) -> anyhow::Result<()> {
+        let mut client = RuntimeServiceClient::new(self.channel.clone());
+        for pod in reply(client.list_pod_sandbox(cri::ListPodSandboxRequest::default()).await)?.items {
+            let request = cri::PodSandboxStatusRequest { pod_sandbox_id: pod.id.clone(), verbose: false };
+            let network = reply(client.pod_sandbox_status(request).await)?.status.and_then(|status| status.network);
+            let address = network.and_then(|network| network.ip.parse::<std::net::IpAddr>().ok());
+            if address.is_some_and(|address| subnets.iter().any(|subnet| subnet.contains(&address))) {
+                reply(client.stop_pod_sandbox(cri::StopPodSandboxRequest { pod_sandbox_id: pod.id }).await)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Stops all containers at once. Each has its pod's grace period, up to `longest_grace`.
     pub async fn stop_containers(&self, longest_grace: Duration) -> anyhow::Result<()> {
         let client = RuntimeServiceClient::new(self.channel.clone());

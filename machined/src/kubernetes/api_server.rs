@@ -83,12 +83,9 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
         .set("authorization-mode", "Node,RBAC")
         .set("allow-privileged", true)
         .set("enable-admission-plugins", "NodeRestriction")
-        .set("admission-control-config-file", folder.file("admission.json", admission(control_plane).to_string())?)
-        .set("encryption-provider-config", folder.file("encryption.json", encryption(control_plane).to_string())?)
-        .set(
-            "audit-policy-file",
-            folder.file("audit.json", serde_json::to_vec(&control_plane.api_server.audit_policy)?)?,
-        )
+        .set("admission-control-config-file", folder.json("admission.json", admission(control_plane))?)
+        .set("encryption-provider-config", folder.json("encryption.json", encryption(control_plane))?)
+        .set("audit-policy-file", folder.json("audit.json", json!(control_plane.api_server.audit_policy))?)
         .set("audit-log-path", format!("{AUDIT_FOLDER}/{name}.log"))
         .set("audit-log-maxage", 30)
         .set("audit-log-maxbackup", 10)

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use corten_pki::Secret;
 
-use super::leases::{ELECTED, LeasesFreed};
 use super::{KubernetesNode, api_server, controllers, kubelet};
 use crate::containers::{BundledImageStatus, Component, ComponentBinary, DefaultVersions};
 use crate::facts::{NoFacts, NodeFacts, bundle, kubernetes_config};
@@ -24,9 +23,6 @@ fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result
         return Ok(ServiceSpec::waiting(format!("the binary of {image}")));
     };
     Ok(match component {
-        _ if ELECTED.contains(&component) && store.get::<LeasesFreed>(LeasesFreed::ID).is_none() => {
-            ServiceSpec::waiting("kube-apiserver to be ready")
-        }
         Component::ApiServer => api_server::service(node, binary)?.into(),
         Component::ControllerManager => controllers::controller_manager(node, binary)?.into(),
         Component::Scheduler => controllers::scheduler(node, binary)?.into(),
@@ -53,7 +49,7 @@ impl Controller for Components {
 
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ComponentBinary>().input::<BundledImageStatus>().input::<KubernetesNode>();
-        wiring.input::<LeasesFreed>().output::<ServiceSpec>();
+        wiring.output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {

@@ -14,7 +14,7 @@ const SCHEDULER_PORT: u16 = 10259;
 const PROXY_HEALTH_PORT: u16 = 10256;
 
 /// What the controller manager and the scheduler share. `own_flags` adds the rest.
-fn elected(
+fn controller(
     node: &NodeFacts,
     binary: String,
     settings: &corten_config::Component,
@@ -34,6 +34,9 @@ fn elected(
         .set("tls-cert-file", &server)
         .set("tls-private-key-file", &server)
         .set("tls-min-version", "VersionTLS13")
+        // A cluster has one control plane. An election would only make these wait after a boot, and exit
+        // whenever a busy node renews their lease late.
+        .set("leader-elect", false)
         .set("profiling", false);
     own_flags(&mut flags, &mut folder)?;
 
@@ -48,7 +51,7 @@ fn elected(
 pub fn controller_manager(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     let (cluster, control_plane) = (&node.config().cluster, &node.control_plane);
     let settings = &control_plane.controller_manager;
-    elected(node, binary, settings, accounts::CONTROLLER_MANAGER, CONTROLLER_MANAGER_PORT, |flags, folder| {
+    controller(node, binary, settings, accounts::CONTROLLER_MANAGER, CONTROLLER_MANAGER_PORT, |flags, folder| {
         let ca = &control_plane.kubernetes_ca;
         flags
             .set("use-service-account-credentials", true)
@@ -72,7 +75,7 @@ pub fn controller_manager(node: &NodeFacts, binary: String) -> anyhow::Result<Se
 }
 
 pub fn scheduler(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
-    elected(node, binary, &node.control_plane.scheduler, accounts::SCHEDULER, SCHEDULER_PORT, |flags, _| {
+    controller(node, binary, &node.control_plane.scheduler, accounts::SCHEDULER, SCHEDULER_PORT, |flags, _| {
         flags.set("authentication-tolerate-lookup-failure", false);
         Ok(())
     })

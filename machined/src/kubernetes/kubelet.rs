@@ -64,7 +64,7 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
 
     let mut flags = Flags::default();
     flags
-        .set("config", folder.file("config.json", settings(node, &ca, &server).to_string())?)
+        .set("config", folder.json("config.json", settings(node, &ca, &server))?)
         .set("kubeconfig", kubeconfig_file(&mut folder, node, &client_request(user).organization("system:nodes"))?)
         .set("hostname-override", &node.name)
         .set_list("node-ip", addresses);
@@ -74,5 +74,6 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: Endpoint { port: HEALTH_PORT, tls: None }, path: "/healthz" };
     // Started before the API server, it would be deep in back-off when that comes up.
-    Ok(Service::new(program, probe).needs(containers::SERVICE).needs(Component::ApiServer.name()))
+    let prefers = Some(Component::ApiServer.name());
+    Ok(Service { prefers, ..Service::new(program, probe).needs(containers::SERVICE) })
 }

@@ -3,6 +3,8 @@
 //! One is written when it is absent or when our version of it has changed, so a user's edits stay
 //! through reboots.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Context;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -16,6 +18,8 @@ use crate::network::ResolverStatus;
 use crate::runtime::{Controller, Pass, Wiring};
 use crate::services::ServiceStatus;
 
+/// Under the runtime's resync, which thus restores what was deleted.
+const RECHECK_AFTER: Duration = Duration::from_secs(50);
 const DIGEST: &str = "corten.dev/digest";
 
 pub fn binding(name: &str, role: &str, subject: Value) -> Value {
@@ -61,7 +65,7 @@ struct Work {
 
 #[derive(Default)]
 pub struct Manifests {
-    done: Option<Work>,
+    done: Option<(Work, Instant)>,
 }
 
 impl Controller for Manifests {
@@ -93,11 +97,11 @@ impl Controller for Manifests {
 
         let api_server = pass.get::<ServiceStatus>(crate::containers::Component::ApiServer.name());
         let work = Work { objects, api_server_pid: api_server.and_then(|status| status.pid) };
-        if self.done.as_ref() == Some(&work) {
+        if self.done.as_ref().is_some_and(|(done, at)| *done == work && at.elapsed() < RECHECK_AFTER) {
             return Ok(());
         }
         let mut client = Client::connect(&node).await?;
-        self.done = Some(work.clone());
+        self.done = Some((work.clone(), Instant::now()));
         for (object, is_wanted) in work.objects {
             let path = path(&object);
             if let Err(error) = ensure(&mut client, object, is_wanted).await {

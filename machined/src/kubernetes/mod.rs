@@ -8,7 +8,6 @@ mod credentials;
 mod dns;
 mod drain;
 mod kubelet;
-mod leases;
 mod manifests;
 mod node;
 mod node_metadata;
@@ -28,7 +27,6 @@ use crate::services::SupervisorHandle;
 pub fn spawn(runtime: &Runtime, supervisor: SupervisorHandle) {
     runtime.spawn(components::Components);
     runtime.spawn(node::NodeWatch::new(supervisor));
-    runtime.spawn(leases::StaleLeases);
     runtime.spawn(node_metadata::NodeMetadata);
     runtime.spawn(drain::Uncordon);
     runtime.spawn(manifests::Manifests::default());

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::KubernetesNode;
+use crate::containers::Containerd;
 use crate::facts::{NoFacts, NodeFacts};
 use crate::network::ExtraRoute;
 use crate::runtime::{Controller, Pass, Wiring};
@@ -28,6 +29,8 @@ fn cni_settings(node_subnets: &[IpNet], link_mtu: u32) -> Value {
                 "bridge": "cni0",
                 "isDefaultGateway": true,
                 "hairpinMode": true,
+                // A Node that was deleted comes back with another subnet.
+                "forceAddress": true,
                 "mtu": link_mtu.saturating_sub(TUNNEL_OVERHEAD).max(1280),
                 // No pod survives a boot, so its leases should not either.
                 "ipam": { "type": "host-local", "ranges": ranges, "dataDir": "/run/cni/networks" },
@@ -35,6 +38,13 @@ fn cni_settings(node_subnets: &[IpNet], link_mtu: u32) -> Value {
             { "type": "portmap", "backend": "nftables", "capabilities": { "portMappings": true } },
         ],
     })
+}
+
+fn configured_subnets(path: &Path) -> Vec<IpNet> {
+    let settings: Value =
+        std::fs::read(path).ok().and_then(|file| serde_json::from_slice(&file).ok()).unwrap_or_default();
+    let ranges = settings["plugins"][0]["ipam"]["ranges"].as_array().into_iter().flatten();
+    ranges.filter_map(|range| range[0]["subnet"].as_str()?.parse().ok()).collect()
 }
 
 /// One transaction that replaces our table. With no subnets it removes it.
@@ -56,6 +66,8 @@ fn nat_rules(pod_subnets: &[IpNet]) -> String {
 #[derive(Default)]
 pub struct PodNetwork {
     loaded_rules: Option<String>,
+    /// Subnets that the Node no longer has, and that pods may still be in.
+    abandoned: Vec<IpNet>,
 }
 
 impl Controller for PodNetwork {
@@ -99,8 +111,15 @@ impl Controller for PodNetwork {
             _ if !is_built_in => {}
             None => pass.waiting("the controller manager to give the node a pod subnet"),
             Some(object) => {
+                self.abandoned.extend(configured_subnets(path));
+                self.abandoned.retain(|subnet| !object.pod_subnets.contains(subnet));
                 let settings = cni_settings(&object.pod_subnets, node.addresses.mtu);
                 corten_node::fs::ensure(path, format!("{settings:#}\n").as_bytes(), 0o644, None)?;
+                if !self.abandoned.is_empty() {
+                    // The kubelet starts them again, with addresses that work.
+                    Containerd::connect().await?.stop_pods_in(&self.abandoned).await?;
+                    self.abandoned.clear();
+                }
             }
         }
         Ok(())

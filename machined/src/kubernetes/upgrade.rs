@@ -83,7 +83,7 @@ impl Upgrade<'_> {
 
     fn check_nothing_else_is_pending(&self) -> anyhow::Result<()> {
         ensure!(!crate::upgrade::is_under_way(self.store), "an OS upgrade is under way; see `osctl get upgrades`");
-        ensure!(!crate::lifecycle::has_staged_config()?, "a staged config would be lost; reboot into it first");
+        ensure!(crate::lifecycle::staged_documents()?.is_none(), "a staged config would be lost; reboot into it first");
         Ok(())
     }
 

@@ -9,12 +9,15 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::api_identity::ApiCertificate;
-use super::stored::StoredConfig;
-use super::{ApiTrust, Power, PowerOperation, status::Installation};
-use crate::containers::pull_warnings;
+use super::stored::{StoredConfig, staged_documents};
+use super::{ApiTrust, Power, PowerOperation, change, status::Installation};
+use crate::containers::{Component, ComponentBinary, pull_warnings};
 use crate::etcd::Membership;
+use crate::facts::ephemeral_is_ready;
 use crate::machine_config::MachineConfig;
+use crate::network::HostnameStatus;
 use crate::runtime::Store;
+use crate::services::is_ready;
 use crate::storage;
 
 /// For the reply to leave before the address that it leaves from does.
@@ -63,26 +66,23 @@ impl From<corten_config::Errors> for ApplyError {
     }
 }
 
-/// Refuses a change that would cost the owner the API, or the cluster its Secrets.
-fn check_change(store: &Store, new: &Config, new_trust: &ApiTrust) -> Result<(), ApplyError> {
-    let current_ca = store.get::<ApiTrust>(ApiTrust::ID);
-    if current_ca.is_some_and(|current| !new_trust.client_cas().any(|ca| ca == current.ca.certificate())) {
-        let advice = "it is from another cluster and would lock you out. To change the CA, list the current one in machine.acceptedCAs";
-        return Err(ApplyError::Refused(format!("machine.ca: {advice}")));
+/// Holds a config against the one that the node has, and returns the warnings.
+fn check_change(store: &Store, new: &Config, new_trust: &ApiTrust) -> Result<Vec<String>, String> {
+    let Some(trust) = store.get::<ApiTrust>(ApiTrust::ID) else { return Ok(Vec::new()) };
+    change::check_trust(&trust, new_trust)?;
+    // An EPHEMERAL that cannot be read may still hold a cluster.
+    let has_no_cluster = ephemeral_is_ready(store) && matches!(Membership::load(), Ok(None));
+    let Some(old) = MachineConfig::active(store).filter(|_| !has_no_cluster) else { return Ok(Vec::new()) };
+    change::check_cluster(&old.config, new)?;
+    let api_server = Component::ApiServer.name();
+    // An image that could not be pulled has never run, and may be taken back.
+    if store.get::<ComponentBinary>(api_server).is_some_and(|binary| binary.path.is_some())
+        && is_ready(store, api_server)
+    {
+        change::check_api_server(&old.config, new)?;
     }
-    let active = MachineConfig::active(store).filter(|_| store.get::<Membership>(Membership::ID).is_some());
-    let old = active.as_ref().and_then(|active| active.config.control_plane.as_ref());
-    let Some((old, new)) = old.zip(new.control_plane.as_ref()) else { return Ok(()) };
-    let keys = [
-        ("secretbox", &old.secretbox_secret, &new.secretbox_secret),
-        ("aescbc", &old.aescbc_secret, &new.aescbc_secret),
-    ];
-    match keys.iter().find(|(_, old, new)| old.is_some() && old != new) {
-        Some((cipher, ..)) => Err(ApplyError::Refused(format!(
-            "cluster.{cipher}EncryptionSecret: the cluster's Secrets cannot be read without the current value; keep it"
-        ))),
-        None => Ok(()),
-    }
+    let hostname = store.get::<HostnameStatus>(HostnameStatus::ID);
+    Ok(change::warnings(&old.config, new, hostname.as_ref().map(|name| name.hostname.as_str())))
 }
 
 #[derive(Clone)]
@@ -106,7 +106,7 @@ impl Applier {
             let _ = reply.send(applier.run(request, &mut postponed).await);
             if let Some(config) = postponed {
                 tokio::time::sleep(REPLY_HEAD_START).await;
-                if let Err(error) = config.activate(&applier.store) {
+                if let Err(error) = config.publish(&applier.store) {
                     tracing::error!("activating the config: {error:#}");
                 }
             }
@@ -169,9 +169,12 @@ impl Applier {
                 "machine.type: this release cannot join a worker to a cluster; apply a controlplane config".to_owned(),
             )
         })?;
-        check_change(&self.store, &config, &trust)?;
-        let warnings = parsed.warnings.iter().map(ToString::to_string);
-        let warnings = warnings.chain(pull_warnings(&config).await?).collect();
+        let mut warnings: Vec<_> = parsed.warnings.iter().map(ToString::to_string).collect();
+        warnings.extend(check_change(&self.store, &config, &trust).map_err(ApplyError::Refused)?);
+        warnings.extend(pull_warnings(&config).await?);
+        if !is_first && staged_documents().is_ok_and(|staged| staged.is_some_and(|staged| staged != text)) {
+            warnings.push("this config replaces one that was staged for the next boot".to_owned());
+        }
         let changes_links = config.network.interfaces
             != active.map(|active| active.config.network.interfaces.clone()).unwrap_or_default();
         let stored = Arc::new(StoredConfig::new(text, &trust));
@@ -198,9 +201,10 @@ impl Applier {
                 "The config is saved, and the node is rebooting into it."
             }
             ApplyMode::Auto | ApplyMode::NoReboot => {
+                stored.record_as_active();
                 match changes_links {
                     true => *postponed = Some(stored),
-                    false => self.activate(&stored).await?,
+                    false => self.publish(&stored).await?,
                 }
                 "The config is applied, without a reboot."
             }
@@ -217,43 +221,10 @@ impl Applier {
     }
 
     /// Returns once apid can see the change, so that the caller's next call may use its certificate.
-    async fn activate(&self, stored: &StoredConfig) -> anyhow::Result<()> {
-        stored.activate(&self.store)?;
+    async fn publish(&self, stored: &StoredConfig) -> anyhow::Result<()> {
+        stored.publish(&self.store)?;
         let owned = |store: &Store| store.get::<ApiCertificate>(ApiTrust::ID).filter(|served| !served.maintenance);
         let _ = tokio::time::timeout(Duration::from_secs(10), self.store.wait_for::<ApiCertificate, _>(owned)).await;
         Ok(())
-    }
-}
-
-#[cfg(test)]
-pub(super) mod tests {
-    use corten_config::{GenerateOptions, MachineType, SecretsBundle};
-
-    use super::*;
-
-    pub fn secrets() -> SecretsBundle {
-        SecretsBundle::generate(std::time::SystemTime::now()).unwrap()
-    }
-
-    pub fn control_plane(secrets: &SecretsBundle) -> String {
-        let options = GenerateOptions::new("test", corten_config::parse_endpoint("https://192.0.2.1:6443").unwrap());
-        corten_config::generate(&options, secrets, MachineType::ControlPlane)
-    }
-
-    fn check(store: &Store, config: &Config) -> Result<(), ApplyError> {
-        check_change(store, config, &ApiTrust::of(config).unwrap())
-    }
-
-    #[test]
-    fn a_config_must_go_on_trusting_the_current_ca() {
-        let [ours, mut theirs] =
-            [(), ()].map(|()| corten_config::parse(control_plane(&secrets()).as_bytes()).unwrap().config);
-        let store = Store::default();
-        assert!(check(&store, &theirs).is_ok());
-        store.put(ApiTrust::ID, ApiTrust::of(&ours).unwrap());
-        assert!(check(&store, &ours).is_ok());
-        assert!(check(&store, &theirs).unwrap_err().to_string().starts_with("machine.ca: "));
-        theirs.machine.accepted_cas.push(ours.machine.ca.clone());
-        assert!(check(&store, &theirs).is_ok());
     }
 }

@@ -2,6 +2,7 @@
 
 mod api_identity;
 mod apply;
+mod change;
 mod console;
 mod power;
 mod reset;
@@ -13,7 +14,7 @@ pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest};
 pub use power::{Power, PowerOperation};
 pub use reset::Reset;
 pub use status::{MachineStatus, Stage};
-pub use stored::{drop_config_for, has_staged_config, keep_config_for, load};
+pub use stored::{drop_config_for, keep_config_for, load, staged_documents};
 
 use crate::runtime::Runtime;
 

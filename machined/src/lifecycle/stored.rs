@@ -101,7 +101,8 @@ impl StoredConfig {
         self.trust().is_ok() && corten_config::parse(self.documents.as_bytes()).is_ok()
     }
 
-    fn publish(&self, store: &Store) -> anyhow::Result<()> {
+    /// Hands it to the controllers.
+    pub fn publish(&self, store: &Store) -> anyhow::Result<()> {
         store.put(ApiTrust::ID, self.trust()?);
         let bytes = self.documents.as_bytes();
         let config = corten_config::parse(bytes).context("it is not valid; apply a corrected one")?.config;
@@ -115,14 +116,13 @@ impl StoredConfig {
         Ok(())
     }
 
-    /// Makes it the config that the node runs with.
-    pub fn activate(&self, store: &Store) -> anyhow::Result<()> {
+    /// Makes it the config that the next machined of this boot starts with.
+    pub fn record_as_active(&self) {
         if let Err(error) = self.write(&active_path()) {
             // Without the copy the next machined reads STATE, which beats reading an outdated copy.
             tracing::warn!("{error:#}");
             let _ = std::fs::remove_file(active_path());
         }
-        self.publish(store)
     }
 }
 
@@ -158,10 +158,10 @@ fn choose(saved: &Path, kept: Option<&Path>) -> anyhow::Result<Option<StoredConf
     })
 }
 
-/// Whether the next boot runs with another config than this one.
-pub fn has_staged_config() -> anyhow::Result<bool> {
+/// What the next boot runs with, if that is another config than this one's.
+pub fn staged_documents() -> anyhow::Result<Option<String>> {
     let both = StoredConfig::read(&saved_path())?.zip(StoredConfig::read(&active_path())?);
-    Ok(both.is_some_and(|(saved, active)| saved.documents != active.documents))
+    Ok(both.filter(|(saved, active)| saved.documents != active.documents).map(|(saved, _)| saved.documents))
 }
 
 /// Puts the node's config, if it has one, into the store. It blocks.
@@ -171,7 +171,10 @@ pub fn load(store: &Store) {
         Some(active) => active.publish(store),
         None if crate::storage::mount_state()? => {
             let kept = crate::storage::running_slot()?.map(kept_path);
-            choose(&saved_path(), kept.as_deref())?.map_or(Ok(()), |chosen| chosen.activate(store))
+            choose(&saved_path(), kept.as_deref())?.map_or(Ok(()), |chosen| {
+                chosen.record_as_active();
+                chosen.publish(store)
+            })
         }
         None => Ok(()),
     };
@@ -185,12 +188,12 @@ pub fn load(store: &Store) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lifecycle::apply::tests::{control_plane, secrets};
+    use crate::machine_config::tests::new_config_text;
 
     #[test]
     fn a_slot_uses_its_kept_config_only_for_one_that_it_cannot_read() {
         let stored = || {
-            let documents = control_plane(&secrets());
+            let documents = new_config_text();
             let trust = ApiTrust::of(&corten_config::parse(documents.as_bytes()).unwrap().config).unwrap();
             StoredConfig::new(documents, &trust)
         };
@@ -213,7 +216,7 @@ mod tests {
 
     #[test]
     fn a_format_1_config_that_no_longer_parses_keeps_the_api_closed_to_strangers() {
-        let config = corten_config::parse(control_plane(&secrets()).as_bytes()).unwrap().config;
+        let config = corten_config::parse(new_config_text().as_bytes()).unwrap().config;
         let trust = ApiTrust::of(&config).unwrap();
         let format_1 = serde_json::json!({
             "format": 1,

@@ -51,6 +51,12 @@ impl ServiceFolder {
         self.store(name, content.as_ref())
     }
 
+    /// With sorted keys: clients reorder those of a config, which is no cause to restart.
+    pub fn json(&mut self, name: &str, mut content: serde_json::Value) -> anyhow::Result<String> {
+        content.sort_all_objects();
+        self.file(name, content.to_string())
+    }
+
     pub fn trusted<'a>(
         &mut self,
         name: &str,

@@ -45,6 +45,8 @@ pub struct Service {
     pub program: Program,
     /// These must be ready before it starts, and at shutdown they stop after it.
     pub needs: Vec<&'static str>,
+    /// Its first start in a boot waits for this one too, but not for ever.
+    pub prefers: Option<&'static str>,
     pub probe: Probe,
     /// From `SIGTERM` until its cgroup is killed.
     pub stop_timeout: Duration,
@@ -52,7 +54,7 @@ pub struct Service {
 
 impl Service {
     pub fn new(program: Program, probe: Probe) -> Self {
-        Self { program, needs: Vec::new(), probe, stop_timeout: Duration::from_secs(10) }
+        Self { program, needs: Vec::new(), prefers: None, probe, stop_timeout: Duration::from_secs(10) }
     }
 
     pub fn needs(mut self, other: &'static str) -> Self {

@@ -105,7 +105,12 @@ impl Supervisor {
             Some(ServiceSpec::Off) => (Goal::Stop, None),
             Some(ServiceSpec::Waiting { reason }) => (Goal::Keep, Some(reason.clone())),
             Some(ServiceSpec::Running(service)) => {
-                let missing = service.needs.iter().find(|other| !self.units.get(**other).is_some_and(Unit::is_ready));
+                let preferred = service.prefers.iter().filter(|_| self.units.get(name).is_none_or(Unit::is_patient));
+                let missing = service
+                    .needs
+                    .iter()
+                    .chain(preferred)
+                    .find(|other| !self.units.get(**other).is_some_and(Unit::is_ready));
                 let goal = Goal::Run { fingerprint: service.program.fingerprint(), may_start: missing.is_none() };
                 (goal, missing.map(|other| format!("{other} to be ready")))
             }

@@ -19,6 +19,9 @@ const KEPT_EVENTS: usize = 16;
 /// For a service whose spec is gone.
 const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// How long a first start waits for a service that it only prefers.
+const PATIENCE: Duration = Duration::from_secs(120);
+
 pub enum Report {
     Health(ProcessId, Result<(), String>),
     Exited(String),
@@ -51,6 +54,7 @@ pub struct Unit {
     name: String,
     pub lifecycle: Lifecycle,
     record: Record,
+    created: Instant,
     running: Option<Running>,
     health_changed: SystemTime,
     events: VecDeque<ServiceEvent>,
@@ -59,7 +63,15 @@ pub struct Unit {
 impl Unit {
     pub fn new(name: &str) -> Self {
         let (lifecycle, record, running, events) = Default::default();
-        Self { name: name.to_owned(), lifecycle, record, running, health_changed: SystemTime::now(), events }
+        Self {
+            name: name.to_owned(),
+            lifecycle,
+            record,
+            created: Instant::now(),
+            running,
+            health_changed: SystemTime::now(),
+            events,
+        }
     }
 
     /// The services that an earlier machined knew, with the processes that still run.
@@ -100,6 +112,10 @@ impl Unit {
 
     pub fn is_running(&self) -> bool {
         self.running.is_some()
+    }
+
+    pub fn is_patient(&self) -> bool {
+        self.record.starts == 0 && self.created.elapsed() < PATIENCE
     }
 
     pub fn is_held(&self) -> bool {
@@ -154,7 +170,10 @@ impl Unit {
         (self.running, self.record.process, self.health_changed) = (None, None, SystemTime::now());
         self.save();
         match self.lifecycle.exited(now, fastrand::f64()) {
-            Some(pause) => self.note(ServiceState::Failed, format!("Ended ({how}); restarting in {pause:.1?}")),
+            Some(pause) => self.note(
+                ServiceState::Failed,
+                format!("Ended ({how}); restarting in {pause:.1?}. See `osctl logs {}`", self.name),
+            ),
             None => self.note(ServiceState::Finished, format!("Stopped ({how})")),
         }
     }

@@ -7,6 +7,7 @@ mod disks;
 mod ext4;
 mod host_folders;
 mod install;
+mod owner;
 mod provision;
 mod select;
 mod system_disk;

@@ -66,10 +66,20 @@ pub(super) fn ensure_state(disk: &BlockDisk) -> Result<()> {
     fs::set_permissions(paths::STATE, Permissions::from_mode(0o700)).context(paths::STATE)
 }
 
-fn ensure_ephemeral() -> Result<()> {
+fn ensure_ephemeral(machine: &corten_config::Machine) -> Result<()> {
     if !in_sandbox() {
         let disk = system_disk::find()?.context("the node is not installed")?;
         ensure_mounted(&disk, Role::Ephemeral, paths::EPHEMERAL, MountFlags::empty())?;
+    }
+    if !super::owner::claim(Path::new(paths::EPHEMERAL), machine)? {
+        // Mounted, its files could be read through the API.
+        if !in_sandbox() {
+            rustix::mount::unmount(paths::EPHEMERAL, rustix::mount::UnmountFlags::DETACH)?;
+        }
+        anyhow::bail!(
+            "it holds the data of a cluster with another machine.ca. Erase it with `osctl reset`, \
+             or run `osctl reset --system-labels-to-wipe STATE` and apply that cluster's config"
+        );
     }
     host_folders::ensure()
 }
@@ -114,8 +124,9 @@ impl Controller for VolumeController {
             return Ok(());
         }
         report(pass, VolumeStatus::STATE, paths::STATE, observe(paths::STATE));
-        let ephemeral = if MachineConfig::active(pass).is_some() {
-            tokio::task::spawn_blocking(|| ensure_ephemeral().and_then(|()| observe(paths::EPHEMERAL))).await?
+        let ephemeral = if let Some(active) = MachineConfig::active(pass) {
+            let mount = move || ensure_ephemeral(&active.config.machine).and_then(|()| observe(paths::EPHEMERAL));
+            tokio::task::spawn_blocking(mount).await?
         } else {
             pass.waiting("a config");
             Ok(None)

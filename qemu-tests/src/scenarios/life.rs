@@ -34,6 +34,7 @@ pub fn blank_machine_to_pod(env: &Env, provisioner: Provisioner) -> Result<()> {
             })
         })?;
         if !is_vm {
+            step("a deleted Node comes back with a working network", || deleted_node(cluster))?;
             step("the pod survives a reboot", || {
                 comes_back_with(cluster, "rebooted", "true", || cluster.osctl("reboot").run().map(drop))
             })?;
@@ -63,6 +64,20 @@ pub fn comes_back_with(cluster: &Cluster, file: &str, flush: &str, outage: impl 
     cluster.eventually(|| cluster.fetch(file).prints(&[&content]))?;
     ensure!(cluster.eventually(boot_id)? != boot, "the node did not boot again");
     Ok(())
+}
+
+fn deleted_node(cluster: &Cluster) -> Result<()> {
+    let subnet = || cluster.kubectl("get nodes -o jsonpath={.items[0].spec.podCIDR}").run();
+    // The controller manager hands out the next subnet, as long as it remembers the last.
+    let before = subnet()?;
+    cluster.kubectl("delete nodes --all").run()?;
+    cluster.eventually(|| {
+        let now = subnet()?;
+        ensure!(!now.is_empty() && now != before, "the Node has the subnet {now:?}");
+        Ok(())
+    })?;
+    cluster.start_pod("later", "true")?;
+    cluster.eventually(|| cluster.in_pod("later", "nslookup kubernetes.default.svc.cluster.local").run()).map(drop)
 }
 
 fn power_button(cluster: &Cluster) -> Result<()> {

@@ -27,12 +27,12 @@ pub(super) const CONTROLLER_MANAGER: Managed = &[
 ];
 pub(super) const API_SERVER: Managed = &[
     SERVING,
-    &["etcd-servers", "etcd-cafile", "etcd-certfile", "etcd-keyfile", "encryption-provider-config"],
+    &["secure-port", "etcd-servers", "etcd-cafile", "etcd-certfile", "etcd-keyfile", "encryption-provider-config"],
     &["kubelet-client-certificate", "kubelet-client-key", "proxy-client-cert-file", "proxy-client-key-file"],
     &["kubelet-certificate-authority", "service-account-key-file", "service-account-signing-key-file"],
 ];
 pub(super) const ETCD: Managed = &[
-    &["name", "data-dir", "wal-dir", "config-file"],
+    &["name", "data-dir", "wal-dir", "config-file", "force-new-cluster"],
     &[
         "cert-file",
         "key-file",
@@ -57,6 +57,10 @@ pub(super) fn extra_args(service: &Cursor, managed: Managed) -> Args {
             value.error("expected a flag's name as the key, without `--` or `=`");
         } else if managed.iter().any(|group| group.contains(&name.as_str())) {
             value.error(MANAGED);
+        } else if ["listen-client-urls", "listen-client-http-urls", "listen-peer-urls"].contains(&name.as_str())
+            && value.text().is_some_and(|urls| urls.to_ascii_lowercase().contains("http://"))
+        {
+            value.error("etcd would let anyone in over plain HTTP; use https://");
         }
         (name, line(&value))
     };
