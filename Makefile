@@ -12,7 +12,7 @@ MINUTES ?= 45
 
 PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpg \
 	gpg-agent gpgv iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler \
-	docker-registry qemu-system-x86
+	qemu-system-x86
 
 # The same flags everywhere, so that each dependency is compiled once.
 FLAGS := --locked --release --workspace
@@ -44,8 +44,9 @@ lint: packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy $(FLAGS) --all-targets -- -D warnings
 
-test-unit: packages
-	$(CARGO) test $(FLAGS)
+# docker-registry comes from the tools, since its Debian package would start a service.
+test-unit: tools
+	PATH='$(TOOLS)':"$$PATH" $(CARGO) test $(FLAGS)
 
 test-system: dist tools
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) sandbox '$(ONLY)'
@@ -74,12 +75,14 @@ tools: build
 
 INSTALLED = $(shell dpkg-query --show --showformat '$${db:Status-Status}:$${Package} ' $(PACKAGES) 2>/dev/null)
 MISSING = $(filter-out $(INSTALLED:installed:%=%),$(PACKAGES))
-APT_INSTALL = $(SUDO) apt-get update && \
-	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $(MISSING)
+# image-build takes its Debian mirror from apt's lists, which a fresh machine may not have.
+NO_LISTS = $(if $(shell apt-get indextargets 2>/dev/null | head -n 1),,yes)
+APT_INSTALL = $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $(MISSING)
 
 packages:
 ifeq ($(shell command -v apt-get),)
 	@echo "This is not Debian or Ubuntu. Make sure that you have their: $(PACKAGES)"
 else
+	$(if $(MISSING)$(NO_LISTS),$(SUDO) apt-get update,@true)
 	$(if $(MISSING),$(APT_INSTALL),@true)
 endif

@@ -2,6 +2,7 @@
 
 mod debian;
 mod http;
+mod mirrors;
 mod unpack;
 pub mod version;
 
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::debian::{Catalogue, Index};
+pub use self::mirrors::Mirrors;
 use crate::cache::Cache;
 use crate::spec::{CondaPin, Origin, Packages, Selection};
 use crate::tree::Tree;
@@ -19,30 +21,6 @@ use crate::{digest, parallel};
 
 const CONDA_FORGE: &str = "conda-forge";
 const SECURITY_SUITE: &str = "trixie-security";
-
-/// Where packages come from.
-#[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Package sources")]
-pub struct Mirrors {
-    /// Ask Debian for its current versions, in place of those that an earlier build found
-    #[arg(long, env = "CORTEN_REFRESH", value_parser = clap::builder::FalseyValueParser::new())]
-    pub refresh: bool,
-    /// Debian's archive
-    #[arg(long, env = "CORTEN_DEBIAN_MIRROR", value_name = "URL", default_value = "https://mirror.invalid/debian")]
-    pub debian_mirror: String,
-    /// Debian's security archive
-    #[arg(long, env = "CORTEN_SECURITY_MIRROR", value_name = "URL")]
-    #[arg(default_value = "https://mirror.invalid/debian-security")]
-    pub security_mirror: String,
-    /// The conda-forge channel
-    #[arg(long, env = "CORTEN_CONDA_MIRROR", value_name = "URL")]
-    #[arg(default_value = "https://mirror.invalid/conda-forge")]
-    pub conda_mirror: String,
-    /// The keys that may sign Debian's releases
-    #[arg(long, env = "CORTEN_DEBIAN_KEYRING", value_name = "FILE")]
-    #[arg(default_value = "/usr/share/keyrings/debian-archive-keyring.gpg")]
-    pub debian_keyring: PathBuf,
-}
 
 /// One exact package, as the manifest records it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,7 +81,7 @@ impl<'a> Sources<'a> {
         eprintln!("Reading Debian's package indexes");
         let suites: Vec<_> = ["trixie", SECURITY_SUITE].into_iter().chain(forky.first().map(|_| "forky")).collect();
         let indexes = parallel::map(&suites, |suite| {
-            Index::fetch(&self.client, &self.base_url(suite), suite, &self.mirrors.debian_keyring)
+            Index::fetch(&self.client, &self.mirrors.base_url(suite)?, suite, &self.mirrors.debian_keyring)
         })?;
         let (stable, testing) = (Catalogue::new(&indexes[..2]), Catalogue::new(&indexes[2..]));
         let mut packages = BTreeMap::new();
@@ -123,20 +101,12 @@ impl<'a> Sources<'a> {
         let Package { name, version, source, file, sha256 } = package;
         self.cache.folder(&format!("package-{sha256}"), |folder| {
             eprintln!("Downloading {name} {version}");
-            let mut content = self.client.get_verified(&format!("{}/{file}", self.base_url(source)), sha256);
+            let mut content = self.client.get_verified(&format!("{}/{file}", self.mirrors.base_url(source)?), sha256);
             if source != CONDA_FORGE {
                 content = content.with_context(|| format!("fetching {name}; if Debian has replaced it, use --refresh"));
             }
             unpack::unpack(file, &content?, folder).with_context(|| format!("unpacking {file}"))
         })
-    }
-
-    fn base_url(&self, source: &str) -> String {
-        match source {
-            CONDA_FORGE => format!("{}/linux-64", self.mirrors.conda_mirror.trim_end_matches('/')),
-            SECURITY_SUITE => self.mirrors.security_mirror.trim_end_matches('/').to_owned(),
-            _ => self.mirrors.debian_mirror.trim_end_matches('/').to_owned(),
-        }
     }
 }
 

@@ -99,7 +99,7 @@ async fn describe(node: &Node, request: &ResetRequest) -> Result<String> {
     lines.extend(volumes.map(|(label, contents)| format!("  {label}: {contents}")));
     lines.extend(request.user_disks_to_wipe.iter().map(|path| format!("  the whole disk {}", disk(path))));
     if erases(request, STATE) && !erases(request, EPHEMERAL) {
-        lines.push("EPHEMERAL stays, and whoever applies the next config gets its data.".to_owned());
+        lines.push("EPHEMERAL stays, and opens only for a config with the same CA.".to_owned());
     }
     lines.push(format!(
         "Then the node {}.",

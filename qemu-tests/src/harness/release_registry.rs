@@ -30,7 +30,7 @@ impl Registry {
             "registry.yaml",
             json!({ "version": 0.1, "storage": storage, "http": { "addr": address } }).to_string(),
         )?;
-        let serve = Program::new("docker-registry").at_home(&env.home()).words("serve registry.yaml");
+        let serve = Program::new(env.tools.join("docker-registry")).at_home(&env.home()).words("serve registry.yaml");
         let process = serve.spawn(Stdio::null()).context("starting docker-registry")?;
         let registry = Self { process, address, agent: ureq::Agent::config_builder().proxy(None).build().into() };
         retry(PATIENCE / 15, || Ok(registry.agent.get(format!("http://{address}/v2/")).call()?))?;
