@@ -4,6 +4,7 @@ mod cluster;
 pub mod host;
 mod node_registry;
 mod program;
+mod registry_server;
 mod release_registry;
 mod releases;
 mod sandbox;

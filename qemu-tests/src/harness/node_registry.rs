@@ -3,19 +3,18 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use corten_pki::{CertificateAuthority, KeyAlgorithm, LeafRequest, Usage};
 use serde_json::{Value, json};
 
+use super::registry_server::RegistryServer;
 use super::{Cluster, Program};
 
 pub struct NodeRegistry {
-    server: Child,
-    storage: PathBuf,
+    server: RegistryServer,
     /// PEM.
     pub ca: String,
 }
@@ -52,19 +51,14 @@ impl NodeRegistry {
         let server = ca.issue(&request.sans("127.0.0.1".parse()), now)?;
         env.write("registry.pem", server.certificate.pem() + &server.key.pem())?;
         env.write("registry.users", format!("{}:{}\n", Self::USER, Self::PASSWORD_BCRYPT))?;
-        let storage = env.home().join("registry");
         let settings = json!({
-            "version": "0.1",
-            "storage": { "filesystem": { "rootdirectory": storage } },
             "http": { "addr": Self::HOST, "tls": { "certificate": "registry.pem", "key": "registry.pem" } },
             "auth": { "htpasswd": { "realm": "test", "path": "registry.users" } },
         });
-        env.write("registry.json", settings.to_string())?;
         let keeper = cluster.node().pid.context("the node is off")?.to_string();
         let network = network_of(&keeper).context("the node has no network namespace")?;
-        let program = Program::new("nsenter").at_home(&env.home()).arg(format!("--net={network}"));
-        let program = program.arg(env.tools.join("docker-registry")).words("serve registry.json");
-        Ok(Self { server: program.spawn(Stdio::null())?, storage, ca: ca.certificate().pem() })
+        let program = Program::new("nsenter").arg(format!("--net={network}")).arg("docker-registry");
+        Ok(Self { server: RegistryServer::start(env, program, settings)?, ca: ca.certificate().pem() })
     }
 
     /// Puts the image of an OCI archive where the registry keeps what was pushed.
@@ -78,7 +72,7 @@ impl NodeRegistry {
         }
         let index: Value = serde_json::from_slice(files.get("index.json").context("no index")?)?;
         let manifest = index["manifests"][0]["digest"].as_str().context("no manifest")?;
-        let root = self.storage.join("docker/registry/v2");
+        let root = self.server.storage.join("docker/registry/v2");
         let link = |folder: String, digest: &str| {
             write(&root.join(format!("repositories/{repository}/{folder}/link")), digest)
         };
@@ -88,11 +82,5 @@ impl NodeRegistry {
         }
         link(format!("_manifests/revisions/{}", manifest.replace(':', "/")), manifest)?;
         link(format!("_manifests/tags/{tag}/current"), manifest)
-    }
-}
-
-impl Drop for NodeRegistry {
-    fn drop(&mut self) {
-        let _ = self.server.kill().and_then(|()| self.server.wait());
     }
 }

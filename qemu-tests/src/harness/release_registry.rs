@@ -1,12 +1,12 @@
-//! Debian's docker-registry on loopback.
+//! A registry of releases on the host's loopback, for virtual machines.
 
 use std::net::{SocketAddr, TcpListener};
-use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::registry_server::RegistryServer;
 use super::releases::built;
 use super::{Env, PATIENCE, Program, Release, retry};
 
@@ -17,7 +17,7 @@ const HOST_FROM_VM: &str = "10.0.2.100";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
 pub struct Registry {
-    process: Child,
+    _server: RegistryServer,
     address: SocketAddr,
     agent: ureq::Agent,
 }
@@ -25,14 +25,10 @@ pub struct Registry {
 impl Registry {
     pub fn start(env: &Env) -> Result<Self> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-        let storage = json!({ "filesystem": { "rootdirectory": "registry" } });
-        env.write(
-            "registry.yaml",
-            json!({ "version": 0.1, "storage": storage, "http": { "addr": address } }).to_string(),
-        )?;
-        let serve = Program::new("docker-registry").at_home(&env.home()).words("serve registry.yaml");
-        let process = serve.spawn(Stdio::null()).context("starting docker-registry")?;
-        let registry = Self { process, address, agent: ureq::Agent::config_builder().proxy(None).build().into() };
+        let settings = json!({ "http": { "addr": address } });
+        let server = RegistryServer::start(env, Program::new("docker-registry"), settings)?;
+        let registry =
+            Self { _server: server, address, agent: ureq::Agent::config_builder().proxy(None).build().into() };
         retry(PATIENCE / 15, || Ok(registry.agent.get(format!("http://{address}/v2/")).call()?))?;
         Ok(registry)
     }
@@ -69,12 +65,5 @@ impl Registry {
         let place = started.headers().get("location").context("the registry gave no place to upload")?;
         self.agent.put(place.to_str()?).query("digest", &digest).send(blob)?;
         Ok(json!({ "mediaType": media_type, "digest": digest, "size": blob.len() }))
-    }
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }
