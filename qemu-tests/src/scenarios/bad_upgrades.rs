@@ -4,20 +4,22 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use corten_disk::Role;
-use corten_upgrade::{Header, MEDIA_TYPE};
+use corten_upgrade::{Header, MEDIA_TYPE, UpgradeFile};
 
 use crate::harness::{Cluster, Env, Registry, Release, step};
 
 const SIGNATURE_BYTES: usize = 64;
 
 /// Each spoilt copy of a release's file, and the word that its refusal must have.
-fn spoilt(release: &Release) -> Result<[(&'static str, Vec<u8>); 4]> {
+fn spoilt(release: &Release, running: &Release) -> Result<[(&'static str, Vec<u8>); 4]> {
     let whole = fs::read(release.file())?;
     let header = Header::size(&whole)?;
     let (mut unsigned, mut corrupted) = (whole.clone(), whole.clone());
     unsigned[header - SIGNATURE_BYTES..header].fill(0);
-    // The file ends with the hash tree, which the node cannot take from the release that it runs.
-    corrupted[whole.len() - 1] ^= 1;
+    // A node fetches no chunk that it has, so damage to one of those would do no harm.
+    let (chunks, had) = (UpgradeFile::open(&release.file())?.chunks, UpgradeFile::open(&running.file())?.chunks);
+    let last_new = chunks.iter().rfind(|stored| had.iter().all(|old| old.chunk != stored.chunk));
+    corrupted[usize::try_from(last_new.context("the releases are the same")?.offset)?] ^= 1;
     Ok([
         ("unsigned", unsigned),
         ("truncated", whole[..whole.len() / 2].to_vec()),
@@ -40,7 +42,7 @@ pub fn bad_upgrades_are_refused(env: &Env) -> Result<()> {
     env.with_bare_node(&first, &registry.cluster_flags(), |cluster| {
         step("the idle slot gets something to lose", || cluster.upgrade_to(&spare).arg("--prepare").run())?;
         let before = state(cluster)?;
-        for (word, content) in spoilt(&next)? {
+        for (word, content) in spoilt(&next, &first)? {
             step(&format!("{word} is refused, as a file and as an image"), || {
                 env.write("bad.upgrade", &content)?;
                 cluster.osctl("upgrade --file bad.upgrade").fails_with(&[word])?;

@@ -114,11 +114,13 @@ pub fn run(env: &Env, seeds: &Seeds) -> Result<()> {
     env.with_bare_node(&releases[0], "", |cluster| {
         let (data, config) = (step("the node gets data", || plant_data(cluster))?, cluster.machine_config()?);
         let lengths = step("an upgrade is timed", || measure_phases(cluster, &releases[1]))?;
-        // The slots hold these two, so that each round has a slot to write.
+        // The releases in the two slots.
         let (mut running, mut idle) = (1, 0);
         println!("| Seed | Cut in | After | Back on | Record | Round |\n|---|---|---|---|---|---|");
         seeds.each(NAME, |seed| {
-            let (started, target, (index, share)) = (Instant::now(), 3 - running - idle, plan(seed));
+            let (started, (index, share)) = (Instant::now(), plan(seed));
+            // The later phases are reached sooner by a retry, which mends the idle slot only if it must.
+            let target = if PHASES[index] <= Phase::SlotWrite { 3 - running - idle } else { idle };
             let (delay, records) = (lengths[index].mul_f64(share), Observer::new(cluster)?.earlier_upgrade);
             let phase = during_upgrade(cluster, &releases[target], |observer| {
                 observer.wait_for(PHASES[index])?;
