@@ -42,6 +42,7 @@ const SANDBOX: &[Test] = &[
     ("configured_with_osctl", |env| by_hand::with_osctl(env, Sandbox)),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Sandbox)),
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
+    ("a_deleted_node_comes_back_with_a_working_network", life::a_deleted_node_comes_back_with_a_working_network),
     ("kubernetes_upgrade", kubernetes::upgrade_from_a_registry_to_the_bundle),
     ("a_drain_respects_budgets_and_spares_bare_pods", drain::a_drain_respects_budgets_and_spares_bare_pods),
 ];

@@ -14,8 +14,9 @@ use super::{DATA, SERVICE, snapshot_to_disk};
 use crate::containers::BinaryStore;
 use crate::facts::{bundle, ephemeral_is_ready};
 use crate::lifecycle::PowerOperation;
+use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
-use crate::services::{ServiceStatus, is_ready};
+use crate::services::{Flags, ServiceStatus, is_ready};
 use crate::upgrade::{Activity, is_on_trial};
 
 const BUNDLED: &str = "/usr/bin/etcd";
@@ -61,6 +62,25 @@ async fn adopt_bundled() -> anyhow::Result<()> {
         Ok(copies.collect([version.as_str()])?)
     };
     spawn_blocking(adopt).await?
+}
+
+/// The switch cannot be undone, so the new etcd must first show that it runs here and takes our flags and the config's.
+async fn try_bundled(store: &Store) -> anyhow::Result<()> {
+    let mut flags = Flags::default();
+    for (name, value) in super::version::flags(bundle()?.etcd.parse()?) {
+        flags.set(name, value);
+    }
+    let active = MachineConfig::active(store).context("the node has no config")?;
+    let control_plane = active.config.control_plane.as_ref().context("the node is no control plane")?;
+    let args = flags.with_extra(&control_plane.etcd.extra_args);
+    let args: Vec<_> = args.iter().map(String::as_str).chain(["--version"]).collect();
+    // Its output ends with the whole list of flags.
+    let first_line =
+        |error: anyhow::Error| anyhow::anyhow!("{}", format!("{error:#}").lines().next().unwrap_or_default());
+    crate::tool::run(BUNDLED, &args, "")
+        .await
+        .map_err(first_line)
+        .context("the old etcd runs on, as the new one does not start")
 }
 
 async fn kept(version: &str) -> anyhow::Result<String> {
@@ -132,6 +152,7 @@ impl Controller for BinaryChooser {
             Choice::Bundled if data == *bundled && BinaryStore::of(SERVICE).contains(&data) => {}
             Choice::Bundled => adopt_bundled().await?,
             Choice::SnapshotAndSwitch => {
+                try_bundled(pass).await?;
                 snapshot_to_disk(pass, &format!("etcd-{}", data.parse::<Minor>()?)).await?;
                 adopt_bundled().await?;
                 tracing::info!("etcd goes from {data} to {bundled}");

@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use super::api_identity::ApiCertificate;
 use super::stored::{StoredConfig, staged_documents};
 use super::{ApiTrust, Power, PowerOperation, change, status::Installation};
-use crate::containers::{Component, ComponentBinary, pull_warnings};
+use crate::containers::{Component, ComponentBinary, DefaultVersions, pull_warnings};
 use crate::etcd::Membership;
 use crate::facts::ephemeral_is_ready;
 use crate::machine_config::MachineConfig;
@@ -19,6 +19,7 @@ use crate::network::HostnameStatus;
 use crate::runtime::Store;
 use crate::services::is_ready;
 use crate::storage;
+use crate::upgrade::Activity;
 
 /// For the reply to leave before the address that it leaves from does.
 const REPLY_HEAD_START: Duration = Duration::from_millis(500);
@@ -79,7 +80,7 @@ fn check_change(store: &Store, new: &Config, new_trust: &ApiTrust) -> Result<Vec
     if store.get::<ComponentBinary>(api_server).is_some_and(|binary| binary.path.is_some())
         && is_ready(store, api_server)
     {
-        change::check_api_server(&old.config, new)?;
+        change::check_api_server(&old.config, new, &DefaultVersions::load().map_err(|error| format!("{error:#}"))?)?;
     }
     let hostname = store.get::<HostnameStatus>(HostnameStatus::ID);
     Ok(change::warnings(&old.config, new, hostname.as_ref().map(|name| name.hostname.as_str())))
@@ -141,6 +142,11 @@ impl Applier {
         }
         if PowerOperation::current(&self.store).is_some() {
             return Err(ApplyError::Refused("the node is going down; apply the config when it is back".to_owned()));
+        }
+        // A fallback keeps the config, so the release must be the only thing that changes.
+        if !request.dry_run && Activity::current(&self.store).is_some_and(|activity| activity.under_way) {
+            let advice = "an upgrade is under way; wait for its end, or end its trial with `osctl rollback`";
+            return Err(ApplyError::Refused(advice.to_owned()));
         }
         if is_first && request.mode == ApplyMode::Staged {
             return Err(ApplyError::Invalid("a first config cannot be staged; leave out --mode".to_owned()));

@@ -3,6 +3,7 @@
 use corten_config::{Config, Hostname, ImageRef};
 
 use super::ApiTrust;
+use crate::containers::{Component, DefaultVersions};
 
 /// Refuses a change that would cost the owner the API.
 pub fn check_trust(current: &ApiTrust, new: &ApiTrust) -> Result<(), String> {
@@ -40,13 +41,16 @@ fn minor_version(image: &ImageRef) -> Option<u32> {
     image.tag.as_ref()?.strip_prefix("v1.")?.split('.').next()?.parse().ok()
 }
 
-/// For an API server that runs `old`: an outdated copy of the config must not take it back.
-pub fn check_api_server(old: &Config, new: &Config) -> Result<(), String> {
-    let minor = |config: &Config| minor_version(config.control_plane.as_ref()?.api_server.image.as_ref()?);
+/// For an API server that runs `old`: an outdated copy of the config must not take it back, nor a new one too far.
+pub fn check_api_server(old: &Config, new: &Config, defaults: &DefaultVersions) -> Result<(), String> {
+    let minor = |config: &Config| minor_version(&Component::ApiServer.image(config, defaults));
     match minor(old).zip(minor(new)) {
         Some((old, new)) if new < old => Err(format!(
             "cluster.apiServer.image: Kubernetes cannot go back from 1.{old} to 1.{new}; \
              `osctl get machineconfig -o yaml` shows the images in use"
+        )),
+        Some((old, new)) if new - old > 1 => Err(format!(
+            "cluster.apiServer.image: Kubernetes cannot skip from 1.{old} to 1.{new}; use `osctl upgrade-k8s` for each step"
         )),
         _ => Ok(()),
     }
@@ -113,8 +117,16 @@ mod tests {
             config.control_plane.as_mut().unwrap().api_server.image = Some(StockImage::ApiServer.at(version));
             config
         };
-        assert_eq!(check_api_server(&at("1.34.3"), &at("1.34.1")), Ok(()));
-        assert!(check_api_server(&at("1.34.3"), &at("1.33.4")).unwrap_err().contains("from 1.34 to 1.33"));
+        let defaults = DefaultVersions { kubernetes: "1.33.4".to_owned(), core_dns_image: String::new() };
+        let check = |new: &Config| check_api_server(&at("1.34.3"), new, &defaults);
+        assert_eq!(check(&at("1.34.1")), Ok(()));
+        assert_eq!(check(&at("1.35.0")), Ok(()));
+        assert!(check(&at("1.36.0")).unwrap_err().contains("skip from 1.34 to 1.36"));
+        let mut unnamed = config.clone();
+        unnamed.control_plane.as_mut().unwrap().api_server.image = None;
+        for older in [at("1.33.4"), unnamed] {
+            assert!(check(&older).unwrap_err().contains("back from 1.34 to 1.33"));
+        }
     }
 
     #[test]

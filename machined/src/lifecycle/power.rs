@@ -13,7 +13,6 @@ use crate::containers::{self, Component, Containerd};
 use crate::logs::Logs;
 use crate::runtime::{Definition, Resource, Store};
 use crate::services::{Order, ServiceStatus, SupervisorHandle, system};
-use crate::upgrade::Activity;
 
 /// Lets the next machined finish what this one began.
 const RECORD: &str = "/run/corten/power-operation.json";
@@ -104,11 +103,6 @@ impl Power {
     /// Returns the operation's id.
     pub fn reset(&self, action: PowerAction, reset: Reset) -> anyhow::Result<String> {
         ensure!(PowerOperation::current(&self.store).is_none(), "the node is going down; try again when it is back");
-        // A trial would take the missing config for a fault of the release.
-        ensure!(
-            Activity::current(&self.store).is_none_or(|activity| !activity.under_way),
-            "an upgrade is under way; wait until `osctl get upgrades` shows its end"
-        );
         let id = uuid::Uuid::new_v4().to_string();
         self.start(PowerOperation { reset: Some(reset), ..PowerOperation::new(id.clone(), action) });
         Ok(id)

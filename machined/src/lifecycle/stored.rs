@@ -14,7 +14,8 @@ use corten_node::paths;
 use corten_pki::{Certificate, CertificateAuthority, PrivateKey};
 use serde::{Deserialize, Serialize};
 
-use super::ApiTrust;
+use super::{ApiTrust, change};
+use crate::containers::DefaultVersions;
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Condition, ConditionState, Store};
 
@@ -82,8 +83,20 @@ impl StoredConfig {
 
     /// For the next boot. It blocks.
     pub fn save(&self) -> anyhow::Result<()> {
+        let running = crate::storage::running_slot()?;
+        if let Some(idle) = running.map(Slot::other).filter(|idle| self.outdates(*idle) == Some(true)) {
+            drop_config_for(idle)?;
+        }
         self.write(&saved_path())?;
-        crate::storage::running_slot()?.map_or(Ok(()), drop_config_for)
+        running.map_or(Ok(()), drop_config_for)
+    }
+
+    /// Whether going back to the slot's kept config would harm a cluster that has run this one.
+    fn outdates(&self, slot: Slot) -> Option<bool> {
+        let parse = |stored: &Self| Some(corten_config::parse(stored.documents.as_bytes()).ok()?.config);
+        let (kept, new) = (parse(&Self::read(&kept_path(slot)).ok()??)?, parse(self)?);
+        let defaults = DefaultVersions::load().ok()?;
+        Some(change::check_cluster(&new, &kept).and(change::check_api_server(&new, &kept, &defaults)).is_err())
     }
 
     fn trust(&self) -> anyhow::Result<ApiTrust> {
@@ -161,7 +174,9 @@ fn choose(saved: &Path, kept: Option<&Path>) -> anyhow::Result<Option<StoredConf
 /// What the next boot runs with, if that is another config than this one's.
 pub fn staged_documents() -> anyhow::Result<Option<String>> {
     let both = StoredConfig::read(&saved_path())?.zip(StoredConfig::read(&active_path())?);
-    Ok(both.filter(|(saved, active)| saved.documents != active.documents).map(|(saved, _)| saved.documents))
+    Ok(both
+        .filter(|(saved, active)| !active.is_kept && saved.documents != active.documents)
+        .map(|(saved, _)| saved.documents))
 }
 
 /// Puts the node's config, if it has one, into the store. It blocks.

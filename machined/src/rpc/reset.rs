@@ -33,6 +33,12 @@ pub async fn begin(node: &Node, request: ResetRequest) -> Result<String, Status>
     let drain = request.graceful;
     let plan = tokio::task::spawn_blocking(move || Wipe::plan(system_wipe(&request)?, &request.user_disks_to_wipe));
     let wipe = plan.await.map_err(failed)?.map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
+    // A trial would take the missing config for a fault of the release, and a transfer keeps `/var` busy.
+    if node.upgrader.is_busy() {
+        return Err(Status::failed_precondition(
+            "an upgrade is under way; wait until `osctl get upgrades` shows its end",
+        ));
+    }
     node.power.reset(action, Reset { drain, wipe }).map_err(|error| Status::failed_precondition(error.to_string()))
 }
 

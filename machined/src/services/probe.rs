@@ -40,14 +40,18 @@ impl Probe {
         }
     }
 
+    pub async fn answer(&self) -> Result<(), String> {
+        match timeout(ANSWER_WITHIN, self.ask()).await {
+            Ok(answer) => answer.map_err(|error| format!("{error:#}")),
+            Err(_) => Err(format!("no answer within {} s", ANSWER_WITHIN.as_secs())),
+        }
+    }
+
     /// Reports the first answer and each change.
     pub async fn monitor(&self, report: impl Fn(Result<(), String>)) -> ! {
         let (mut last, mut unhealthy_since) = (None, Instant::now());
         loop {
-            let answer = match timeout(ANSWER_WITHIN, self.ask()).await {
-                Ok(answer) => answer.map_err(|error| format!("{error:#}")),
-                Err(_) => Err(format!("no answer within {} s", ANSWER_WITHIN.as_secs())),
-            };
+            let answer = self.answer().await;
             let interval = if answer.is_ok() {
                 unhealthy_since = Instant::now() + INTERVAL_WHEN_HEALTHY;
                 INTERVAL_WHEN_HEALTHY

@@ -17,7 +17,7 @@ mod wipe_folders;
 
 pub use disks::{Disk, DiskType};
 pub use provision::{Plan, plan, provision};
-pub use system_disk::{open_running_slot, open_slots, running_slot};
+pub use system_disk::{open_slot, open_slots, running_slot};
 pub use volumes::{VolumeStatus, mount_state};
 pub use wipe::{SystemWipe, Wipe, check_label};
 

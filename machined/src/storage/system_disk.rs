@@ -51,11 +51,11 @@ pub fn open_slots() -> Result<Slots<File>> {
     Ok(Slots::new(device.with_context(|| format!("opening {}", disk.path().display()))?, read_table(&disk)?, running))
 }
 
-/// The system disk, for reading, and the offset of the running slot in it. Nothing writes there, so it takes no lock.
-pub fn open_running_slot() -> Result<(File, u64)> {
-    let (running, disk) = running_slot()?.zip(find()?).context("the node does not run from a slot")?;
+/// The system disk, for reading, and the offset of a slot in it. It takes no lock: use it only on a slot that nothing writes.
+pub fn open_slot(slot: Slot) -> Result<(File, u64)> {
+    let disk = find()?.context("the node is not installed")?;
     let device = File::open(disk.path()).with_context(|| format!("opening {}", disk.path().display()))?;
-    Ok((device, read_table(&disk)?.get(running.role())?.offset))
+    Ok((device, read_table(&disk)?.get(slot.role())?.offset))
 }
 
 pub fn record_install(disk: &BlockDisk) -> Result<()> {

@@ -15,11 +15,12 @@ use crate::facts::ephemeral_is_ready;
 use crate::http;
 use crate::lifecycle::ApiTrust;
 use crate::machine_config::MachineConfig;
-use crate::network::NodeAddress;
+use crate::network::{AddressStatus, LinkStatus, NodeAddress};
 use crate::runtime::Store;
 use crate::services::{ServiceSpec, ServiceState, ServiceStatus, is_ready, system};
 
 const SERVICE: &str = "service/";
+const LINK: &str = "link/";
 const API: &str = "api";
 const API_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -29,7 +30,7 @@ struct Fact {
     otherwise: &'static str,
 }
 
-const FACTS: [Fact; 3] = [
+const FACTS: [Fact; 4] = [
     Fact {
         name: "config",
         holds: |store| MachineConfig::active(store).is_some(),
@@ -37,10 +38,24 @@ const FACTS: [Fact; 3] = [
     },
     Fact { name: "ephemeral", holds: ephemeral_is_ready, otherwise: "EPHEMERAL is not mounted" },
     Fact { name: "address", holds: has_address, otherwise: "the node has no network address" },
+    Fact {
+        name: "default-route",
+        holds: |store| store.get::<NodeAddress>(NodeAddress::ID).is_some_and(|addresses| addresses.has_default_route),
+        otherwise: "the node has no default route",
+    },
 ];
 
 fn has_address(store: &Store) -> bool {
     store.get::<NodeAddress>(NodeAddress::ID).is_some_and(|addresses| addresses.primary.is_some())
+}
+
+/// The cards that carry one of the node's addresses. Any of them may be the one that the owner uses.
+/// They go by their permanent address, since a new kernel may number them differently.
+fn addressed_cards(store: &Store) -> BTreeSet<String> {
+    let own = store.get::<NodeAddress>(NodeAddress::ID).map(|addresses| addresses.all.clone()).unwrap_or_default();
+    let addresses = store.list::<AddressStatus>().into_iter().filter(|(_, it)| own.contains(&it.address.addr()));
+    let links = addresses.filter_map(|(_, address)| store.get::<LinkStatus>(&address.link_name));
+    links.filter(|link| link.physical).map(|link| link.permanent_addr.clone()).filter(|card| !card.is_empty()).collect()
 }
 
 /// A whole call, as a client makes it. The API is the only way in, so an open port is not proof enough.
@@ -65,6 +80,7 @@ pub async fn observe(store: &Store) -> BTreeSet<String> {
     let services = services.filter(|name| is_ready(store, name)).chain([system::APID.to_owned()]);
     let facts = FACTS.iter().filter(|fact| (fact.holds)(store)).map(|fact| fact.name.to_owned());
     let mut held: BTreeSet<_> = facts.chain(services.map(|name| format!("{SERVICE}{name}"))).collect();
+    held.extend(addressed_cards(store).iter().map(|card| format!("{LINK}{card}")));
     match call_api(store).await {
         Ok(()) => _ = held.insert(API.to_owned()),
         Err(error) => tracing::info!("the trial will check only that apid listens: {error:#}"),
@@ -76,7 +92,19 @@ pub async fn observe(store: &Store) -> BTreeSet<String> {
 pub async fn lacking(store: &Store, before: &BTreeSet<String>) -> Vec<String> {
     let facts = FACTS.iter().filter(|fact| before.contains(fact.name) && !(fact.holds)(store));
     let services = before.iter().filter_map(|name| service_fault(store, name.strip_prefix(SERVICE)?));
-    let mut lacking: Vec<_> = facts.map(|fact| fact.otherwise.to_owned()).chain(services).collect();
+    let cards = addressed_cards(store);
+    let lost = before.iter().filter_map(|name| name.strip_prefix(LINK)).filter(|card| !cards.contains(*card));
+    let lost = lost.map(|card| format!("the network card {card} has no address"));
+    let mut lacking: Vec<_> = facts.map(|fact| fact.otherwise.to_owned()).chain(lost).chain(services).collect();
+    // The supervisor asks a healthy service seldom, so its word may be older than the steady spell.
+    for name in before.iter().filter_map(|name| name.strip_prefix(SERVICE)) {
+        if let Some(ServiceSpec::Running(service)) = store.get(name).as_deref()
+            && lacking.is_empty()
+            && is_ready(store, name)
+        {
+            lacking.extend(service.probe.answer().await.err().map(|why| format!("{name} is not healthy ({why:.200})")));
+        }
+    }
     if lacking.is_empty() && before.contains(API) {
         lacking.extend(call_api(store).await.err().map(|error| format!("the API does not answer ({error:#})")));
     }

@@ -12,6 +12,7 @@ use procfs::Current;
 use rustix::fs::{MemfdFlags, memfd_create, statvfs};
 
 use super::disk::running_root;
+use super::release::installed;
 use super::{Release, Trust};
 use crate::runtime::Store;
 use crate::{facts, storage};
@@ -40,15 +41,23 @@ impl Offer {
         Ok(Self { manifest, layout, root })
     }
 
-    /// Finds the chunks that the running system has, and makes room for the others.
+    /// Finds the chunks that the node has, in the running slot or in one that is prepared, and makes room for the others.
     pub fn compare(self, store: &Store) -> Result<Incoming> {
         let Self { manifest, layout, root } = self;
-        let (disk, start) = storage::open_running_slot()?;
-        let own = Index::scan(disk, start..start + running_root()?.image_size());
+        let mut slots = storage::open_slots()?;
+        let offered = installed(&manifest, &root);
+        // A damaged slot is about to be rewritten, so nothing may be read from it.
+        let (slot, size) = match slots.ledger()?.slots.remove(&slots.idle()) {
+            Some(idle) if idle == offered && slots.verify_idle(&idle).is_ok() => (slots.idle(), root.image_size()),
+            _ => (slots.running(), running_root()?.image_size()),
+        };
+        let uki = slots.uki(slot)?;
+        drop(slots);
+        let (disk, start) = storage::open_slot(slot)?;
+        let own = Index::scan(disk, start..start + size);
         let staging = staging_file(store, own.lacks(&layout))?;
         let mut assembly = Assembly::new(layout, own, staging);
-        let mut slots = storage::open_slots()?;
-        assembly.copy_from(&slots.uki(slots.running())?[..]).context("staging the running kernel")?;
+        assembly.copy_from(&uki[..]).context("staging the node's own kernel")?;
         Ok(Incoming(Release { manifest, root, assembly }))
     }
 }

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use corten_disk::Root;
+use corten_disk::slots::Installed;
 use corten_upgrade::{Assembly, Manifest};
 
 /// Signed by a trusted key, made for this kind of node, and fully received. Dropping it frees what was staged.
@@ -22,5 +23,15 @@ impl Release {
 
     pub fn slot_image(&self) -> impl Read + Send {
         self.assembly.read(&self.manifest.slot_image)
+    }
+}
+
+/// What the ledger says of a slot that holds the release.
+pub(super) fn installed(manifest: &Manifest, root: &Root) -> Installed {
+    Installed {
+        version: manifest.version.clone(),
+        etcd_version: manifest.etcd.clone(),
+        root: root.to_string(),
+        uki_sha256: hex::encode(manifest.uki.sha256.0),
     }
 }

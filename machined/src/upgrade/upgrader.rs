@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use corten_disk::slots::{Cause, Installed, State, Upgrade};
+use corten_disk::slots::{Cause, State, Upgrade};
 use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 
 use super::disk::{boot_id, enter_running_system, now, on_slots};
+use super::release::installed;
 use super::{Activity, Release, health, trial};
 use crate::lifecycle::{self, Power, PowerOperation};
 use crate::runtime::Store;
@@ -22,7 +23,7 @@ pub struct Options {
     pub prepare: bool,
     /// Reboot into it without a drain.
     pub stage: bool,
-    /// Skip the check of etcd's quorum, and go on if the drain fails.
+    /// Skip the check of etcd's quorum, and go on if the drain or the copy of Kubernetes fails.
     pub force: bool,
     /// From the new slot's boot until the node must be as healthy as it was.
     pub health_timeout: Duration,
@@ -87,10 +88,16 @@ impl Upgrader {
         work.await?
     }
 
+    /// Also while a release is still arriving, which no record shows yet.
+    pub fn is_busy(&self) -> bool {
+        self.one_at_a_time.try_lock().is_err()
+            || Activity::current(&self.store).is_some_and(|activity| activity.under_way)
+    }
+
     fn take_turn(&self) -> Result<(OwnedMutexGuard<()>, Arc<Activity>)> {
         ensure!(!corten_node::in_sandbox(), "a sandbox node has no boot slots; use the qemu provisioner");
         ensure!(storage::running_slot()?.is_some(), "the node runs from the ISO; apply a config to install it first");
-        check_staying_up(&self.store)?;
+        check_undisturbed(&self.store)?;
         let activity =
             Activity::current(&self.store).context("the slots cannot be read; see `osctl get conditions`")?;
         match self.one_at_a_time.clone().try_lock_owned() {
@@ -126,15 +133,16 @@ impl Reservation {
 
     async fn write(&self, release: Release) -> Result<Outcome> {
         let (store, manifest) = (&self.store, &release.manifest);
-        let system = Installed {
-            version: manifest.version.clone(),
-            etcd_version: manifest.etcd.clone(),
-            root: release.root.to_string(),
-            uki_sha256: hex::encode(manifest.uki.sha256.0),
-        };
+        let system = installed(manifest, &release.root);
         // Whatever can refuse the release does so while the idle slot still holds the way back.
-        check_staying_up(store)?;
+        check_undisturbed(store)?;
         etcd::prepare_for_upgrade(store, &system.etcd_version).await?;
+        match containers::retain_binaries(store).await {
+            Err(error) if self.options.force => tracing::warn!("{error:#}"),
+            kept => {
+                kept.map_err(|error| anyhow!("{error:#}; with --force, Kubernetes may need a registry afterwards"))?
+            }
+        }
         let (root, uki_size) = (release.root, manifest.uki.size);
         let (version, record) = (system.version.clone(), Upgrade { to: system.version.clone(), ..self.record.clone() });
         let slot = on_slots(store, move |slots| {
@@ -153,7 +161,6 @@ impl Reservation {
             Ok(slots.write_idle(&system, &uki, release.slot_image())?)
         });
         let wrote = wrote.await.with_context(|| format!("writing slot {slot}"))?;
-        containers::retain_binaries(store).await?;
         let next = if self.options.prepare {
             on_slots(store, |slots| Ok(slots.amend(|upgrade| upgrade.close(State::Prepared, &now()))?)).await?;
             "Upgrade again without --prepare to start it."
@@ -178,7 +185,7 @@ impl Reservation {
                 drained => drained.map_err(|error| anyhow!("{error:#}; --stage skips the drain"))?,
             }
         }
-        check_staying_up(store)?;
+        check_undisturbed(store)?;
         on_slots(store, |slots| {
             lifecycle::keep_config_for(slots.running())?;
             // What an earlier release left for that slot could hide that the new one cannot load the config.
@@ -207,7 +214,7 @@ async fn roll_back(store: &Store) -> Result<()> {
     if let Err(error) = containers::retain_binaries(store).await {
         tracing::warn!("{error:#}");
     }
-    check_staying_up(store)?;
+    check_undisturbed(store)?;
     let record = Upgrade { to: system.version, ..new_record()? };
     let switched = on_slots(store, |slots| {
         lifecycle::keep_config_for(slots.running())?;
@@ -230,8 +237,13 @@ fn new_record() -> Result<Upgrade> {
     })
 }
 
-fn check_staying_up(store: &Store) -> Result<()> {
+fn check_undisturbed(store: &Store) -> Result<()> {
     ensure!(PowerOperation::current(store).is_none(), "the node is going down; try again when it is back");
+    // Its faults would be blamed on the release, and would follow the node back to the old slot.
+    ensure!(
+        !matches!(lifecycle::staged_documents(), Ok(Some(_))),
+        "a config is staged; reboot into it first, or apply the current one again"
+    );
     Ok(())
 }
 

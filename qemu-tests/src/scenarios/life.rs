@@ -34,7 +34,6 @@ pub fn blank_machine_to_pod(env: &Env, provisioner: Provisioner) -> Result<()> {
             })
         })?;
         if !is_vm {
-            step("a deleted Node comes back with a working network", || deleted_node(cluster))?;
             step("the pod survives a reboot", || {
                 comes_back_with(cluster, "rebooted", "true", || cluster.osctl("reboot").run().map(drop))
             })?;
@@ -66,6 +65,10 @@ pub fn comes_back_with(cluster: &Cluster, file: &str, flush: &str, outage: impl 
     Ok(())
 }
 
+pub fn a_deleted_node_comes_back_with_a_working_network(env: &Env) -> Result<()> {
+    env.with_cluster(Provisioner::Sandbox, "", deleted_node)
+}
+
 fn deleted_node(cluster: &Cluster) -> Result<()> {
     let subnet = || cluster.kubectl("get nodes -o jsonpath={.items[0].spec.podCIDR}").run();
     // The controller manager hands out the next subnet, as long as it remembers the last.
@@ -76,6 +79,7 @@ fn deleted_node(cluster: &Cluster) -> Result<()> {
         ensure!(!now.is_empty() && now != before, "the Node has the subnet {now:?}");
         Ok(())
     })?;
+    cluster.import_busybox()?;
     cluster.start_pod("later", "true")?;
     cluster.eventually(|| cluster.in_pod("later", "nslookup kubernetes.default.svc.cluster.local").run()).map(drop)
 }
