@@ -60,7 +60,9 @@ impl Archive {
 
     fn add_conda(&self) -> Result<()> {
         let mut packages: toml::Table = fs::read_to_string(format!("{ROOTFS}/packages.toml"))?.parse()?;
-        for (name, program) in [("talosctl", "bin/talosctl"), ("kubernetes-client", "bin/kubectl")] {
+        for (name, program) in
+            [("etcd", "bin/etcd"), ("talosctl", "bin/talosctl"), ("kubernetes-client", "bin/kubectl")]
+        {
             let file = CONDA.replace("talosctl", name);
             self.write(program, "a client")?;
             self.write(&file, "")?;
