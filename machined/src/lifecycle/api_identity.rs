@@ -57,9 +57,13 @@ impl Resource for ApiCertificate {
         .columns(&[("Maintenance", "{.maintenance}"), ("Fingerprint", "{.fingerprint}")]);
 }
 
+fn current_file() -> Option<ApiIdentity> {
+    serde_json::from_slice(&std::fs::read(paths::API_IDENTITY).ok()?).ok()
+}
+
 /// What apid serves now, and whether that is in maintenance mode.
 fn current() -> Option<(Identity, bool)> {
-    let file: ApiIdentity = serde_json::from_slice(&std::fs::read(paths::API_IDENTITY).ok()?).ok()?;
+    let file = current_file()?;
     Some((Identity::from_pem(file.certificate, file.key).ok()?, file.client_cas.is_none()))
 }
 
@@ -76,6 +80,12 @@ impl Controller for ApiIdentityFile {
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
         let (trust, now) = (pass.get::<ApiTrust>(ApiTrust::ID), SystemTime::now());
         let mut names = own_names(pass);
+        // A restarted machined has yet to learn the node's addresses, which apid must go on answering to.
+        let is_known = pass.get::<NodeAddress>(NodeAddress::ID).is_some()
+            && pass.get::<HostnameStatus>(HostnameStatus::ID).is_some();
+        if let Some(file) = current_file().filter(|_| !is_known) {
+            names = file.local_names.iter().filter_map(|name| name.parse().ok()).collect();
+        }
         // The config's names can be a load balancer's, or other nodes': they are no reason to answer as them.
         let local_names = names.iter().map(ToString::to_string).collect();
         names.extend(trust.iter().flat_map(|trust| trust.names.clone()));

@@ -51,9 +51,9 @@ pub struct Args {
     /// If the cluster exists, power it on and wait for it, with the image and the settings that it has
     #[arg(long)]
     reuse: bool,
-    /// The CPUs of each virtual machine
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=255), value_name = "COUNT")]
-    cpus: u16,
+    /// The CPUs of each virtual machine [default: 2 with KVM, else 1]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=255), value_name = "COUNT")]
+    cpus: Option<u16>,
     /// The memory of each virtual machine
     #[arg(long, default_value_t = 3072, value_parser = clap::value_parser!(u32).range(512..), value_name = "MIB")]
     memory: u32,
@@ -115,7 +115,7 @@ fn create(args: &Args, state: &Path) -> Result<Cluster> {
         iso: args.iso,
         host_ports: args.host_port.clone(),
         hardware: Hardware {
-            cpus: args.cpus,
+            cpus: args.cpus.unwrap_or_else(corten_provision::default_cpus),
             memory_mib: args.memory,
             disk_gib: args.disk,
             extra_disks: args.extra_disks,

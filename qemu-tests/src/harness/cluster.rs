@@ -151,7 +151,8 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn wait_until_healthy(&self) -> Result<()> {
-        self.osctl("health").words(&self.wait_timeout()).run().map(drop)
+        // A booting node can answer on one link before it has the address that the call names.
+        self.eventually(|| self.osctl("health").words(&self.wait_timeout()).run()).map(drop)
     }
 
     pub fn eventually<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {

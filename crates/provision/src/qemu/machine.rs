@@ -42,6 +42,11 @@ fn has_kvm() -> bool {
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
 }
 
+/// Under emulation, a second CPU can run stale code while the kernel patches itself, and crash it.
+pub fn default_cpus() -> u16 {
+    if has_kvm() { 2 } else { 1 }
+}
+
 struct Qemu(Command);
 
 impl Qemu {
