@@ -53,6 +53,7 @@ test-system: dist tools
 	'$(BIN)/qemu-tests' $(SYSTEM) install '$(ONLY)'
 
 test-vm: dist tools
+	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) cluster '$(ONLY)'
 	'$(BIN)/qemu-tests' $(SYSTEM) vm '$(ONLY)'
 
 bench: dist tools

@@ -47,6 +47,8 @@ const SANDBOX: &[Test] = &[
     ("a_drain_respects_budgets_and_spares_bare_pods", drain::a_drain_respects_budgets_and_spares_bare_pods),
 ];
 
+const CLUSTER: &[Test] = &[];
+
 const INSTALL: &[Test] = &[
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu)),
     ("a_kernel_that_panics_falls_back", fallback::a_kernel_that_panics_falls_back),
@@ -91,8 +93,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Suite {
-    /// Every sandbox test. Needs root
+    /// The quick sandbox tests. Needs root
     Sandbox(Filter),
+    /// The long sandbox tests, on clusters of several nodes. Needs root
+    Cluster(Filter),
     /// Two QEMU runs: from the ISO to a pod, and an upgrade that falls back
     Install(Filter),
     /// The other QEMU tests
@@ -125,12 +129,13 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    if matches!(cli.suite, Suite::Sandbox(_) | Suite::BenchSandbox(_) | Suite::SoakSandbox(_)) {
+    if matches!(cli.suite, Suite::Sandbox(_) | Suite::Cluster(_) | Suite::BenchSandbox(_) | Suite::SoakSandbox(_)) {
         harness::host::enter_own_namespaces()?;
     }
     let env = Env::new(&cli.dist, &cli.tools, &cli.scratch)?;
     match cli.suite {
         Suite::Sandbox(filter) => run_each(&env, SANDBOX, &filter),
+        Suite::Cluster(filter) => run_each(&env, CLUSTER, &filter),
         Suite::Install(filter) => run_each(&env, INSTALL, &filter),
         Suite::Vm(filter) => run_each(&env, VM, &filter),
         Suite::BenchSandbox(filter) => run_each(&env, BENCH_SANDBOX, &filter),
