@@ -93,8 +93,12 @@ impl Controller for PodNetwork {
         // The node must find some route to a Service's address before the proxy's rules can rewrite it.
         let link = node.addresses.primary_link.as_ref().filter(|_| !node.addresses.has_default_route);
         pass.replace_all(link.into_iter().flat_map(|link| {
-            let route =
-                |subnet: &IpNet| ExtraRoute { destination: *subnet, link: link.clone(), metric: SERVICE_ROUTE_METRIC };
+            let route = |subnet: &IpNet| ExtraRoute {
+                destination: *subnet,
+                link: link.clone(),
+                metric: SERVICE_ROUTE_METRIC,
+                gateway: None,
+            };
             cluster.service_subnets.iter().map(move |subnet| (subnet.to_string(), route(subnet)))
         }));
 

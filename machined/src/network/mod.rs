@@ -14,6 +14,7 @@ mod names;
 mod netlink;
 mod node_address;
 mod plan;
+mod requests;
 mod resources;
 mod settings;
 mod stored;
