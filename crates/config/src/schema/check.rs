@@ -59,6 +59,7 @@ pub(crate) fn warn_of_unused(cursor: &Cursor, field: &Field, machine_type: Machi
         Effect::Later("") => "has no effect in this release".to_owned(),
         Effect::Later(consequence) => format!("has no effect in this release: {consequence}"),
         Effect::Never(reason) => format!("has no effect: {reason}"),
+        Effect::Refused(harm) => format!("a node refuses it in this release: {harm}"),
         Effect::Applied | Effect::OnControlPlanes => {
             let (records, shape) = match field.shape {
                 Shape::List(item) => (cursor.items(), *item),

@@ -2,6 +2,7 @@
 
 use super::cluster::CLUSTER;
 use super::machine::{MACHINE, NO_EXTENSIONS, NO_TIME_SYNC, REGISTRY_AUTH, REGISTRY_TLS};
+use super::network::NO_MESH;
 use super::network::{BOND_MODES, BOND_SHARED, DHCP, LINK, NO_LINK, NO_VIP, WIREGUARD_PEER};
 use super::storage::{NO_VOLUME, VOLUME};
 use super::{Field, Kind, Shape, choice, flag, key, number, port, record, records, text, texts};
@@ -52,16 +53,19 @@ pub static KINDS: &[Kind] = &[
     talos(document!("WireguardConfig", LINK, WIREGUARD).later_so(NO_LINK)),
     talos(document!("EthernetConfig", ETHERNET).later()),
     talos(document!("Layer2VIPConfig", &[text("name"), text("link")]).later_so(NO_VIP)),
-    talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken")]).later_so(NO_VIP)),
+    talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken").secret()]).later_so(NO_VIP)),
     talos(document!("NetworkDefaultActionConfig", &[DEFAULT_ACTION]).later_so(NO_FIREWALL)),
     talos(document!("NetworkRuleConfig", NETWORK_RULE).later_so(NO_FIREWALL)),
-    talos(document!("KubeSpanEndpointsConfig", &[texts("extraAnnouncedEndpoints")]).later()),
-    talos(document!("VolumeConfig", VOLUME).later_so("the volume keeps its default size and is not encrypted")),
-    talos(document!("UserVolumeConfig", VOLUME, USER_VOLUME).later_so(NO_VOLUME)),
-    talos(document!("RawVolumeConfig", VOLUME).later_so(NO_VOLUME)),
-    talos(document!("SwapVolumeConfig", VOLUME).later_so(NO_VOLUME)),
-    talos(document!("ExistingVolumeConfig", EXISTING_VOLUME).later_so(NO_VOLUME)),
-    talos(document!("ZswapConfig", &[key("maxPoolPercent", Shape::Integer(100)), flag("shrinkerEnabled")]).later()),
+    talos(document!("KubeSpanEndpointsConfig", &[texts("extraAnnouncedEndpoints")]).refused(NO_MESH)),
+    talos(document!("VolumeConfig", VOLUME).refused("the volume would have its default size and no encryption")),
+    talos(document!("UserVolumeConfig", VOLUME, USER_VOLUME).refused(NO_VOLUME)),
+    talos(document!("RawVolumeConfig", VOLUME).refused(NO_VOLUME)),
+    talos(document!("SwapVolumeConfig", VOLUME).refused(NO_VOLUME)),
+    talos(document!("ExistingVolumeConfig", EXISTING_VOLUME).refused(NO_VOLUME)),
+    talos(
+        document!("ZswapConfig", &[key("maxPoolPercent", Shape::Integer(100)), flag("shrinkerEnabled")])
+            .refused("there would be no swap"),
+    ),
     talos(document!("RegistryMirrorConfig", REGISTRY_MIRROR)),
     talos(document!("RegistryAuthConfig", &[text("name")], REGISTRY_AUTH)),
     talos(document!("RegistryTLSConfig", &[text("name")], REGISTRY_TLS)),
@@ -71,8 +75,11 @@ pub static KINDS: &[Kind] = &[
     talos(document!("TrustedRootsConfig", &[text("name"), text("certificates")])),
     talos(document!("PCIDriverRebindConfig", &[text("name"), text("targetDriver")]).later()),
     talos(document!("OOMConfig", OOM).never("only the kernel ends processes for lack of memory")),
-    talos(document!("ExtensionServiceConfig", EXTENSION_SERVICE).never(NO_EXTENSIONS)),
-    talos(document!("SideroLinkConfig", &[text("apiUrl"), text("uniqueToken")]).never("Corten has no SideroLink")),
+    talos(document!("ExtensionServiceConfig", EXTENSION_SERVICE).refused(NO_EXTENSIONS)),
+    talos(
+        document!("SideroLinkConfig", &[text("apiUrl").secret(), text("uniqueToken").secret()])
+            .never("Corten has no SideroLink"),
+    ),
 ];
 
 const RESOLVER: &[Field] =
@@ -102,10 +109,10 @@ const VLAN: &[Field] =
     &[key("vlanID", Shape::Integer(4094)), choice("vlanMode", &["802.1q", "802.1ad"]), text("parent")];
 
 const WIREGUARD: &[Field] = &[
-    text("privateKey"),
+    text("privateKey").secret(),
     port("listenPort"),
     number("firewallMark"),
-    key("peers", Shape::List(&Shape::Record(&[WIREGUARD_PEER, &[text("presharedKey")]]))),
+    key("peers", Shape::List(&Shape::Record(&[WIREGUARD_PEER, &[text("presharedKey").secret()]]))),
 ];
 
 const ETHERNET: &[Field] = &[
@@ -151,6 +158,6 @@ const OOM: &[Field] = &[text("triggerExpression"), text("cgroupRankingExpression
 
 const EXTENSION_SERVICE: &[Field] = &[
     text("name"),
-    records!("configFiles", text("content"), text("mountPath")).merged_by(&["mountPath"]),
-    texts("environment"),
+    records!("configFiles", text("content").secret(), text("mountPath")).merged_by(&["mountPath"]),
+    texts("environment").secret(),
 ];

@@ -11,26 +11,26 @@ const UEFI_ONLY: &str = "Corten boots through UEFI and systemd-boot only";
 pub(super) const MACHINE: Field = record!(
     "machine",
     choice("type", &["controlplane", "worker", "init", "join"]),
-    text("token"),
-    key_pair("ca"),
+    text("token").secret(),
+    key_pair("ca").note("It changes only to a CA that `acceptedCAs` already lists."),
     records!("acceptedCAs", text("crt")),
     texts("certSANs"),
     record!("controlPlane", record!("controllerManager", flag("disabled")), record!("scheduler", flag("disabled")))
         .on_control_planes(),
     KUBELET,
-    key("pods", Shape::List(&Shape::Object)).later(),
+    key("pods", Shape::List(&Shape::Object)).secret().later(),
     NETWORK,
     DISKS,
     INSTALL,
     records!(
         "files",
-        text("content"),
+        text("content").secret(),
         number("permissions"),
         text("path"),
         choice("op", &["create", "append", "overwrite"])
     )
     .later(),
-    text_map("env").later(),
+    text_map("env").secret().later(),
     record!("time", flag("disabled").quiet("true"), texts("servers"), text("bootTimeout")).later_so(NO_TIME_SYNC),
     text_map("sysctls"),
     text_map("sysfs").later(),
@@ -71,7 +71,7 @@ const KUBELET: Field = record!(
     )
     .later(),
     object("extraConfig"),
-    object("credentialProviderConfig").later(),
+    object("credentialProviderConfig").secret().later(),
     flag("defaultRuntimeSeccompProfileEnabled"),
     flag("registerWithFQDN").later(),
     record!("nodeIP", texts("validSubnets")),
@@ -96,7 +96,7 @@ const INSTALL: Field = record!(
     ),
     texts("extraKernelArgs").later(),
     text("image").never("a node installs the image that it booted"),
-    records!("extensions", text("image")).never(NO_EXTENSIONS),
+    records!("extensions", text("image")).refused(NO_EXTENSIONS),
     flag("bootloader").quiet("true").never("the boot loader is always installed"),
     flag("wipe"),
     flag("legacyBIOSSupport").never(UEFI_ONLY),
@@ -106,7 +106,8 @@ const INSTALL: Field = record!(
 const MIRROR: Field = record!("", texts("endpoints"), flag("overridePath"), flag("skipFallback"));
 
 pub(super) const REGISTRY_TLS: &[Field] = &[key_pair("clientIdentity"), text("ca"), flag("insecureSkipVerify")];
-pub(super) const REGISTRY_AUTH: &[Field] = &[text("username"), text("password"), text("auth"), text("identityToken")];
+pub(super) const REGISTRY_AUTH: &[Field] =
+    &[text("username"), text("password").secret(), text("auth").secret(), text("identityToken").secret()];
 const REGISTRY: Field =
     record!("", key("tls", Shape::Record(&[REGISTRY_TLS])), key("auth", Shape::Record(&[REGISTRY_AUTH])));
 

@@ -48,6 +48,10 @@ pub struct Field {
     /// The value that asks for what a node does anyway, and draws no warning. For a boolean, `false` unless set.
     pub quiet: Option<&'static str>,
     pub merge: Merge,
+    /// For the reference, where a user needs more than the effect. Empty otherwise.
+    pub note: &'static str,
+    /// Whether diffs hide the value, and all beneath it.
+    pub is_secret: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +62,8 @@ pub enum Effect {
     Later(&'static str),
     /// It has no meaning on Corten, for this reason.
     Never(&'static str),
+    /// It is valid, but a node takes no config that adds it: going on without it would do this harm.
+    Refused(&'static str),
 }
 
 /// What a strategic-merge patch does with a value that is already there.
@@ -79,7 +85,7 @@ pub struct Kind {
 }
 
 pub(crate) const fn key(name: &'static str, shape: Shape) -> Field {
-    Field { name, shape, effect: Effect::Applied, quiet: None, merge: Merge::Deep }
+    Field { name, shape, effect: Effect::Applied, quiet: None, merge: Merge::Deep, note: "", is_secret: false }
 }
 
 pub(crate) const fn text(name: &'static str) -> Field {
@@ -143,6 +149,18 @@ impl Field {
         Self { effect: Effect::Never(reason), ..self }
     }
 
+    const fn refused(self, harm: &'static str) -> Self {
+        Self { effect: Effect::Refused(harm), ..self }
+    }
+
+    const fn note(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+
+    pub(crate) const fn secret(self) -> Self {
+        Self { is_secret: true, ..self }
+    }
+
     const fn on_control_planes(self) -> Self {
         Self { effect: Effect::OnControlPlanes, ..self }
     }
@@ -161,5 +179,5 @@ impl Field {
 }
 
 pub(crate) const fn key_pair(name: &'static str) -> Field {
-    record!(name, text("crt"), text("key")).replaced()
+    record!(name, text("crt"), text("key").secret()).replaced()
 }

@@ -2,6 +2,8 @@
 
 use super::{Field, Shape, choice, flag, key, number, port, record, records, text, texts};
 
+pub(super) const NO_MESH: &str = "traffic between nodes would not be tunnelled";
+
 pub(super) const NETWORK: Field = record!(
     "network",
     text("hostname"),
@@ -18,7 +20,7 @@ pub(super) const NETWORK: Field = record!(
         number("mtu"),
         record!("filters", texts("endpoints"), texts("excludeAdvertisedNetworks")),
     )
-    .later_so("traffic between nodes is not tunnelled"),
+    .refused(NO_MESH),
     flag("disableSearchDomain"),
 );
 
@@ -56,7 +58,7 @@ const INTERFACES: Field = records!(
     DHCP_OPTIONS,
     record!(
         "wireguard",
-        text("privateKey"),
+        text("privateKey").secret(),
         port("listenPort"),
         number("firewallMark"),
         key("peers", Shape::List(&Shape::Record(&[WIREGUARD_PEER]))),
@@ -83,9 +85,13 @@ const ROUTES: Field =
 const DHCP_OPTIONS: Field =
     record!("dhcpOptions", number("routeMetric"), flag("ipv4"), flag("ipv6").later(), text("duidv6").later());
 
-const VIP: Field =
-    record!("vip", text("ip"), record!("equinixMetal", text("apiToken")), record!("hcloud", text("apiToken")))
-        .later_so(NO_VIP);
+const VIP: Field = record!(
+    "vip",
+    text("ip"),
+    record!("equinixMetal", text("apiToken").secret()),
+    record!("hcloud", text("apiToken").secret())
+)
+.later_so(NO_VIP);
 
 pub(super) const WIREGUARD_PEER: &[Field] =
     &[text("publicKey"), text("endpoint"), text("persistentKeepaliveInterval"), texts("allowedIPs")];

@@ -2,13 +2,14 @@
 
 use super::{Field, Shape, choice, flag, key, number, object, record, records, text};
 
-pub(super) const NO_VOLUME: &str = "the volume is not set up";
+pub(super) const NO_VOLUME: &str = "the volume would not be set up";
 
 pub(super) const DISKS: Field =
-    records!("disks", text("device"), records!("partitions", text("size"), text("mountpoint"))).later_so(NO_VOLUME);
+    records!("disks", text("device"), records!("partitions", text("size"), text("mountpoint"))).refused(NO_VOLUME);
 
 pub(super) const SYSTEM_DISK_ENCRYPTION: Field =
-    record!("systemDiskEncryption", encryption("state"), encryption("ephemeral")).later_so("the disk is not encrypted");
+    record!("systemDiskEncryption", encryption("state"), encryption("ephemeral"))
+        .refused("the disk would not be encrypted");
 
 pub(super) const VOLUME: &[Field] = &[
     text("name"),
@@ -23,7 +24,7 @@ const fn encryption(name: &'static str) -> Field {
         records!(
             "keys",
             number("slot"),
-            record!("static", text("passphrase")),
+            record!("static", text("passphrase").secret()),
             object("nodeID"),
             record!("kms", text("endpoint")),
             record!(
