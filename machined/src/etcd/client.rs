@@ -1,16 +1,12 @@
-//! The few calls that machined makes to etcd, with only the fields that it reads.
+//! A connection to one member of etcd.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use etcd_client::Member;
 use futures_util::{Stream, TryStreamExt};
-use http::uri::PathAndQuery;
-use prost::Message;
-use tonic::client::Grpc;
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Request, Status};
-use tonic_prost::ProstCodec;
+use tonic::transport::Endpoint;
 
 use super::CLIENT_PORT;
 use super::service::own_files;
@@ -22,53 +18,27 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(15);
 /// How much of a snapshot may wait in memory for a slow reader.
 const WINDOW_BYTES: u32 = 512 << 10;
 
-#[derive(Clone, Message)]
-pub struct Member {
-    /// Empty until the member has started once.
-    #[prost(string, tag = "2")]
-    pub name: String,
-    #[prost(string, repeated, tag = "4")]
-    pub client_urls: Vec<String>,
-    #[prost(bool, tag = "5")]
-    pub is_learner: bool,
+pub(super) fn etcd_says(error: etcd_client::Error) -> anyhow::Error {
+    match error {
+        etcd_client::Error::GRpcStatus(status) => anyhow!("etcd: {}", status.message()),
+        other => anyhow!("etcd: {other}"),
+    }
 }
 
-#[derive(Message)]
-struct MemberListResponse {
-    #[prost(message, repeated, tag = "2")]
-    members: Vec<Member>,
+pub(super) async fn within<T>(limit: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let late = |_| anyhow!("etcd gave no answer within {} s", limit.as_secs());
+    tokio::time::timeout(limit, work).await.map_err(late)?
 }
 
-#[derive(Message)]
-struct RangeRequest {
-    #[prost(bytes = "vec", tag = "1")]
-    key: Vec<u8>,
+/// Gives a call on [`Client::raw`] a deadline and a readable error.
+pub async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>>) -> anyhow::Result<T> {
+    within(ANSWER_WITHIN, async { request.await.map_err(etcd_says) }).await
 }
 
-#[derive(Message)]
-struct StatusResponse {
-    /// Alarms, and the lack of a leader.
-    #[prost(string, repeated, tag = "8")]
-    errors: Vec<String>,
-}
-
-#[derive(Message)]
-struct SnapshotResponse {
-    #[prost(bytes = "vec", tag = "3")]
-    blob: Vec<u8>,
-}
-
-fn etcd_says(status: Status) -> anyhow::Error {
-    anyhow!("etcd: {}", status.message())
-}
-
-async fn in_time<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let late = |_| anyhow!("etcd gave no answer within {} s", ANSWER_WITHIN.as_secs());
-    tokio::time::timeout(ANSWER_WITHIN, work).await.map_err(late)?
-}
-
+/// Clones share the connection, which is not made again once it breaks.
+#[derive(Clone)]
 pub struct Client {
-    grpc: Grpc<Channel>,
+    raw: Box<etcd_client::Client>,
     files: ClientFiles,
 }
 
@@ -83,53 +53,42 @@ impl Client {
     }
 
     pub async fn of_member(&self, member: &Member) -> anyhow::Result<Self> {
-        let url = member.client_urls.first().context("it has never started")?;
+        let url = member.client_urls().first().context("it has never started")?;
         let address = url.trim_start_matches("https://").parse().with_context(|| format!("its URL is {url}"))?;
         Self::connect(address, self.files.clone()).await
     }
 
     async fn connect(address: SocketAddr, files: ClientFiles) -> anyhow::Result<Self> {
-        let channel = in_time(async {
+        let channel = within(ANSWER_WITHIN, async {
             let endpoint = Endpoint::from_static("http://etcd").initial_stream_window_size(WINDOW_BYTES);
             crate::http::channel(endpoint, files.connect(address, b"h2").await?).await
         });
-        Ok(Self { grpc: Grpc::new(channel.await?), files })
+        let raw = call(etcd_client::Client::from_channel(etcd_client::Channel::Tonic(channel.await?), None)).await?;
+        Ok(Self { raw: Box::new(raw), files })
     }
 
-    async fn call<R: Message + Default + 'static>(
-        &mut self,
-        path: &'static str,
-        request: impl Message + 'static,
-    ) -> anyhow::Result<R> {
-        in_time(async {
-            self.grpc.ready().await?;
-            let reply = self.grpc.unary(Request::new(request), PathAndQuery::from_static(path), ProstCodec::default());
-            Ok(reply.await.map_err(etcd_says)?.into_inner())
-        })
-        .await
+    /// All of etcd's API.
+    pub fn raw(&self) -> etcd_client::Client {
+        (*self.raw).clone()
     }
 
-    pub async fn members(&mut self) -> anyhow::Result<Vec<Member>> {
-        Ok(self.call::<MemberListResponse>("/etcdserverpb.Cluster/MemberList", ()).await?.members)
+    pub async fn members(&self) -> anyhow::Result<Vec<Member>> {
+        Ok(call(self.raw().member_list()).await?.members().to_vec())
     }
 
     /// Passes if the member has no alarm and serves a read that needs the quorum.
-    pub async fn check_health(&mut self) -> anyhow::Result<()> {
-        let status: StatusResponse = self.call("/etcdserverpb.Maintenance/Status", ()).await?;
-        anyhow::ensure!(status.errors.is_empty(), "{}", status.errors.join(", "));
-        self.call("/etcdserverpb.KV/Range", RangeRequest { key: b"health".into() }).await
+    pub async fn check_health(&self) -> anyhow::Result<()> {
+        let status = call(self.raw().status()).await?;
+        anyhow::ensure!(status.errors().is_empty(), "{}", status.errors().join(", "));
+        call(self.raw().get("health", None)).await.map(drop)
     }
 
     /// The database and then its SHA-256, read only as fast as the caller takes it.
-    pub async fn snapshot(mut self) -> anyhow::Result<impl Stream<Item = anyhow::Result<Vec<u8>>> + Send + use<>> {
-        self.grpc.ready().await?;
-        let path = PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot");
-        let call = self.grpc.server_streaming(Request::new(()), path, ProstCodec::<(), SnapshotResponse>::default());
-        let replies = in_time(async { call.await.map_err(etcd_says) }).await?.into_inner();
+    pub async fn snapshot(self) -> anyhow::Result<impl Stream<Item = anyhow::Result<Vec<u8>>> + Send + use<>> {
+        let replies = call(self.raw().snapshot()).await?;
         let chunks = futures_util::stream::try_unfold(replies, async |mut replies| {
-            let reply = in_time(async { replies.message().await.map_err(etcd_says) }).await?;
-            anyhow::Ok(reply.map(|reply| (reply, replies)))
+            anyhow::Ok(call(replies.message()).await?.map(|reply| (reply, replies)))
         });
-        Ok(chunks.map_ok(|reply| reply.blob))
+        Ok(chunks.map_ok(|reply| reply.blob().to_vec()))
     }
 }

@@ -3,8 +3,12 @@
 
 mod binary;
 mod client;
+#[allow(dead_code)]
+mod election;
 mod membership;
 mod quorum;
+#[allow(dead_code)]
+mod records;
 mod service;
 mod snapshot;
 mod version;
@@ -14,6 +18,12 @@ pub use membership::{BootstrapError, Membership, bootstrap};
 pub use quorum::check_quorum;
 pub use service::{CLIENT_PORT, client_files};
 pub use snapshot::{snapshot, snapshot_to_disk};
+#[allow(unused_imports)]
+pub use {
+    client::{Client, call},
+    election::{Leadership, Term},
+    records::{Change, Record, Watch},
+};
 
 use crate::runtime::Runtime;
 
@@ -23,4 +33,6 @@ const DATA: &str = "/var/lib/etcd";
 pub fn spawn(runtime: &Runtime) {
     runtime.spawn(service::EtcdService);
     runtime.spawn(binary::BinaryChooser);
+    runtime.store().register::<Leadership>();
+    tokio::spawn(election::stand(runtime.store().clone()));
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 
-use super::client::{Client, Member};
+use super::client::Client;
 use super::membership::Membership;
 use crate::runtime::Store;
 
@@ -11,18 +11,17 @@ pub async fn check_quorum(store: &Store) -> anyhow::Result<()> {
     if !Membership::is_active(store)? {
         return Ok(());
     }
-    let mut local = Client::local(store).await?;
+    let local = Client::local(store).await?;
     let members = local.members().await?;
-    check_count(&members)?;
+    check_count(members.iter().filter(|member| !member.is_learner()).count())?;
     for member in &members {
         let health = async { local.of_member(member).await?.check_health().await };
-        health.await.with_context(|| format!("the etcd member {:?} is not healthy", member.name))?;
+        health.await.with_context(|| format!("the etcd member {:?} is not healthy", member.name()))?;
     }
     Ok(())
 }
 
-fn check_count(members: &[Member]) -> anyhow::Result<()> {
-    let voters = members.iter().filter(|member| !member.is_learner).count();
+fn check_count(voters: usize) -> anyhow::Result<()> {
     ensure!(voters != 2, "etcd has two members and loses its quorum without either: add a third, or remove one");
     Ok(())
 }
@@ -33,13 +32,7 @@ mod tests {
 
     #[test]
     fn exactly_two_voters_are_refused() {
-        let passes = |learners: &[bool]| {
-            let members: Vec<_> =
-                learners.iter().map(|&is_learner| Member { is_learner, ..Member::default() }).collect();
-            check_count(&members).is_ok()
-        };
-        assert!(passes(&[false]) && passes(&[false, true]) && passes(&[false; 3]));
-        assert!(!passes(&[false; 2]) && !passes(&[false, false, true]));
+        assert!(check_count(1).is_ok() && check_count(2).is_err() && check_count(3).is_ok());
     }
 
     #[tokio::test]
