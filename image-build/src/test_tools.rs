@@ -16,10 +16,11 @@ use crate::tree::{Content, Node, Tree};
 
 const BUSYBOX_IMAGE: &str = "corten.test/busybox:1";
 const BUSYBOX_ARCHIVE: &str = "busybox.tar";
+const REGISTRY: &str = "docker-registry";
 /// Each program and its package. etcd is a minor version behind the image's.
 const PROGRAMS: [(&str, &str); 3] = [("etcd", "etcd"), ("talosctl", "talosctl"), ("kubectl", "kubernetes-client")];
 
-/// With `kubernetes`, the version that `spec` pins, it adds an image of each component.
+/// With `kubernetes`, the version that `spec` pins, it adds a registry and an image of each component.
 pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, out: &Path) -> Result<()> {
     let output = Output::open(out)?;
     let unpacked = sources.fetch(&spec.packages, &[&spec.packages.tests], None)?;
@@ -30,15 +31,16 @@ pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, out: &Pat
     let mut names = PROGRAMS.map(|(program, _)| program.to_owned()).to_vec();
     names.push(BUSYBOX_ARCHIVE.to_owned());
     if let Some(version) = kubernetes {
-        names.extend(component_images(spec, sources, version, &output.staging)?);
+        names.extend(registry_and_images(spec, sources, version, &output.staging)?);
     }
     output.publish(&names.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
 /// Returns the names of the files that it wrote.
-fn component_images(spec: &Spec, sources: &Sources, version: &str, folder: &Path) -> Result<Vec<String>> {
+fn registry_and_images(spec: &Spec, sources: &Sources, version: &str, folder: &Path) -> Result<Vec<String>> {
     let unpacked = sources.fetch(&spec.packages, &[&spec.packages.registry_tests], None)?;
-    let mut names = Vec::new();
+    fs::copy(unpacked.get(REGISTRY)?.1.join("usr/bin").join(REGISTRY), folder.join(REGISTRY))?;
+    let mut names = vec![REGISTRY.to_owned()];
     for (package, programs) in spec.packages.registry_tests.values().flatten() {
         for program in programs {
             let mut files = Tree::default();

@@ -57,7 +57,7 @@ impl NodeRegistry {
         });
         let keeper = cluster.node().pid.context("the node is off")?.to_string();
         let network = network_of(&keeper).context("the node has no network namespace")?;
-        let program = Program::new("nsenter").arg(format!("--net={network}")).arg("docker-registry");
+        let program = Program::new("nsenter").arg(format!("--net={network}")).arg(env.tools.join("docker-registry"));
         Ok(Self { server: RegistryServer::start(env, program, settings)?, ca: ca.certificate().pem() })
     }
 
