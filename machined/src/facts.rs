@@ -1,6 +1,7 @@
 //! What several domains need to know about the node before they can act.
 
 use std::net::IpAddr;
+use std::ops::Deref;
 use std::sync::{Arc, LazyLock};
 
 use corten_config::{Config, ControlPlane, SubnetFilter};
@@ -10,6 +11,7 @@ use corten_node::image::Image;
 use corten_node::{cmdline, paths};
 use corten_pki::San;
 
+use crate::cluster::WorkerCertificates;
 use crate::machine_config::MachineConfig;
 use crate::network::{HostnameStatus, NodeAddress};
 use crate::runtime::{Store, Wiring};
@@ -57,14 +59,16 @@ pub enum NoFacts {
     Waiting(&'static str),
 }
 
-/// A control plane with all that Kubernetes needs of it.
+/// A node with all that Kubernetes needs of it.
+#[derive(Clone)]
 pub struct NodeFacts {
     active: Arc<MachineConfig>,
-    pub control_plane: ControlPlane,
     /// Its name in Kubernetes and in etcd.
     pub name: String,
     pub addresses: Arc<NodeAddress>,
     pub own_names: Vec<San>,
+    /// Empty on a control plane, which issues its own.
+    pub issued: Arc<WorkerCertificates>,
 }
 
 /// The config, if it asks for Kubernetes.
@@ -74,12 +78,12 @@ pub fn kubernetes_config(store: &Store) -> Option<Arc<MachineConfig>> {
 
 impl NodeFacts {
     pub fn wire<'a>(wiring: &'a Wiring<'a>) -> &'a Wiring<'a> {
+        wiring.input::<WorkerCertificates>();
         wiring.input::<MachineConfig>().input::<VolumeStatus>().input::<HostnameStatus>().input::<NodeAddress>()
     }
 
     pub fn gather(store: &Store) -> Result<Self, NoFacts> {
         let active = kubernetes_config(store).ok_or(NoFacts::Off)?;
-        let control_plane = active.config.control_plane.clone().ok_or(NoFacts::Off)?;
         if !ephemeral_is_ready(store) {
             return Err(NoFacts::Waiting("EPHEMERAL to be mounted"));
         }
@@ -87,7 +91,19 @@ impl NodeFacts {
         let addresses = addresses.ok_or(NoFacts::Waiting("a network address"))?;
         let hostname = store.get::<HostnameStatus>(HostnameStatus::ID).filter(|name| name.settled);
         let name = hostname.ok_or(NoFacts::Waiting("the node's name to settle"))?.hostname.to_ascii_lowercase();
-        Ok(Self { active, control_plane, name, addresses, own_names: own_names(store) })
+        let issued: Arc<WorkerCertificates> = store.get(WorkerCertificates::ID).unwrap_or_default();
+        if active.config.control_plane.is_none() && issued.find(&crate::kubernetes::kubelet_request(&name)).is_none() {
+            return Err(NoFacts::Waiting("its certificates from a control plane"));
+        }
+        Ok(Self { active, name, addresses, own_names: own_names(store), issued })
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.config().control_plane.is_some()
+    }
+
+    pub fn as_control_plane(&self) -> Option<ControlPlaneFacts> {
+        Some(ControlPlaneFacts { control_plane: self.config().control_plane.clone()?, node: self.clone() })
     }
 
     pub fn config(&self) -> &Config {
@@ -97,5 +113,31 @@ impl NodeFacts {
     /// The addresses that the filter allows, best first.
     pub fn addresses_in(&self, filter: &SubnetFilter) -> impl Iterator<Item = IpAddr> {
         self.addresses.primary.iter().chain(&self.addresses.all).copied().filter(|address| filter.allows(*address))
+    }
+}
+
+/// [`NodeFacts`] of a control plane.
+pub struct ControlPlaneFacts {
+    node: NodeFacts,
+    pub control_plane: ControlPlane,
+}
+
+impl Deref for ControlPlaneFacts {
+    type Target = NodeFacts;
+
+    fn deref(&self) -> &NodeFacts {
+        &self.node
+    }
+}
+
+impl ControlPlaneFacts {
+    pub fn wire<'a>(wiring: &'a Wiring<'a>) -> &'a Wiring<'a> {
+        NodeFacts::wire(wiring)
+    }
+
+    /// [`NoFacts::Off`] on a worker.
+    pub fn gather(store: &Store) -> Result<Self, NoFacts> {
+        let control_plane = kubernetes_config(store).and_then(|active| active.config.control_plane.clone());
+        Ok(Self { control_plane: control_plane.ok_or(NoFacts::Off)?, node: NodeFacts::gather(store)? })
     }
 }

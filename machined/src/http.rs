@@ -1,4 +1,4 @@
-//! HTTP to the services of this node, on loopback.
+//! HTTP to the services of this node and of its cluster.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -40,6 +40,13 @@ impl ClientFiles {
         let trusted = Certificate::all_from_pem(std::fs::read(&self.trusted)?)?;
         connect_tls(address, protocol, &trusted, &read_identity(&self.identity)?).await
     }
+
+    /// HTTP/1.1 to a name or an address.
+    pub async fn connect_to_host(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
+        let (trusted, identity) = (std::fs::read(&self.trusted)?, read_identity(&self.identity)?);
+        let (trusted, stream) = (Certificate::all_from_pem(trusted)?, dial((host, port)).await?);
+        Connection::over(start_tls(stream, host.to_owned().try_into()?, b"http/1.1", &trusted, &identity).await?).await
+    }
 }
 
 pub async fn connect_tls(
@@ -48,7 +55,16 @@ pub async fn connect_tls(
     trusted: &[Certificate],
     identity: &Identity,
 ) -> anyhow::Result<TlsStream<TcpStream>> {
-    let stream = dial(address).await?;
+    start_tls(dial(address).await?, address.ip().into(), protocol, trusted, identity).await
+}
+
+pub async fn start_tls(
+    stream: TcpStream,
+    server: rustls::pki_types::ServerName<'static>,
+    protocol: &[u8],
+    trusted: &[Certificate],
+    identity: &Identity,
+) -> anyhow::Result<TlsStream<TcpStream>> {
     let mut roots = rustls::RootCertStore::empty();
     for certificate in trusted {
         roots.add(certificate.to_rustls())?;
@@ -58,7 +74,7 @@ pub async fn connect_tls(
         .with_root_certificates(roots)
         .with_client_auth_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
     config.alpn_protocols = vec![protocol.to_vec()];
-    Ok(TlsConnector::from(Arc::new(config)).connect(address.ip().into(), stream).await?)
+    Ok(TlsConnector::from(Arc::new(config)).connect(server, stream).await?)
 }
 
 /// For gRPC calls over this one connection.
@@ -68,7 +84,7 @@ pub async fn channel(endpoint: transport::Endpoint, stream: TlsStream<TcpStream>
     Ok(endpoint.connect_with_connector(connector).await?)
 }
 
-async fn dial(address: SocketAddr) -> anyhow::Result<TcpStream> {
+pub async fn dial(address: impl tokio::net::ToSocketAddrs) -> anyhow::Result<TcpStream> {
     let stream = TcpStream::connect(address).await.context("connecting")?;
     stream.set_nodelay(true)?;
     Ok(stream)
@@ -76,7 +92,7 @@ async fn dial(address: SocketAddr) -> anyhow::Result<TcpStream> {
 
 impl Endpoint {
     pub async fn connect(&self) -> anyhow::Result<Connection> {
-        let address = (Ipv4Addr::LOCALHOST, self.port).into();
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, self.port));
         match &self.tls {
             Some(files) => Connection::over(files.connect(address, b"http/1.1").await?).await,
             None => Connection::over(dial(address).await?).await,

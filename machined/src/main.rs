@@ -3,6 +3,7 @@
 //! One thread runs every controller and the gRPC server. Blocking work goes to tokio's pool, and each
 //! log source has a thread. init starts machined again whenever it ends, and nothing else notices.
 
+mod cluster;
 mod containers;
 mod etcd;
 mod facts;

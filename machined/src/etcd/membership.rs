@@ -9,7 +9,7 @@ use corten_node::accounts;
 use serde::{Deserialize, Serialize};
 
 use super::DATA;
-use crate::facts::{NodeFacts, kubernetes_config};
+use crate::facts::{ControlPlaneFacts, kubernetes_config};
 use crate::runtime::{Definition, Resource, Store};
 use crate::services::private_folder;
 
@@ -65,7 +65,7 @@ pub enum BootstrapError {
 }
 
 /// Makes this node the first member of a new cluster. It never yields, so two calls cannot both pass.
-pub fn bootstrap(store: &Store, node: &NodeFacts) -> Result<(), BootstrapError> {
+pub fn bootstrap(store: &Store, node: &ControlPlaneFacts) -> Result<(), BootstrapError> {
     if path().exists() || Path::new(DATA).join("member").exists() {
         return Err(BootstrapError::AlreadyDone);
     }

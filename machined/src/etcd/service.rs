@@ -7,7 +7,7 @@ use corten_pki::{LeafRequest, Usage};
 use super::binary::EtcdBinary;
 use super::membership::Membership;
 use super::{DATA, SERVICE, version};
-use crate::facts::{NoFacts, NodeFacts};
+use crate::facts::{ControlPlaneFacts, NoFacts};
 use crate::http::{ClientFiles, Endpoint};
 use crate::runtime::{Controller, Pass, Wiring};
 use crate::services::{Flags, LEAF_LIFETIME, Privileges, Probe, Program, Service, ServiceFolder, ServiceSpec};
@@ -31,7 +31,7 @@ pub(super) fn own_files(etcd: &Etcd) -> anyhow::Result<ClientFiles> {
     client_files(&mut ServiceFolder::open("machined", accounts::ROOT)?, etcd, "machined")
 }
 
-fn service(node: &NodeFacts, membership: &Membership, binary: &EtcdBinary) -> anyhow::Result<Service> {
+fn service(node: &ControlPlaneFacts, membership: &Membership, binary: &EtcdBinary) -> anyhow::Result<Service> {
     let etcd = &node.control_plane.etcd;
     let mut folder = ServiceFolder::open(SERVICE, accounts::ETCD)?;
     let trusted = folder.trusted("ca.crt", [etcd.ca.certificate()])?;
@@ -74,11 +74,11 @@ impl Controller for EtcdService {
     const NAME: &'static str = "etcd";
 
     fn wire(wiring: &Wiring) {
-        NodeFacts::wire(wiring).input::<Membership>().input::<EtcdBinary>().output::<ServiceSpec>();
+        ControlPlaneFacts::wire(wiring).input::<Membership>().input::<EtcdBinary>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        let spec = match NodeFacts::gather(pass) {
+        let spec = match ControlPlaneFacts::gather(pass) {
             Err(NoFacts::Off) => ServiceSpec::Off,
             Err(NoFacts::Waiting(reason)) => ServiceSpec::waiting(reason),
             Ok(node) => match Membership::load()? {

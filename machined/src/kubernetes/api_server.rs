@@ -10,7 +10,7 @@ use super::components::environment;
 use super::credentials::{ca_file, client_request, endpoint_text, own_endpoint, server_file};
 use crate::containers::Component;
 use crate::etcd;
-use crate::facts::NodeFacts;
+use crate::facts::ControlPlaneFacts;
 use crate::services::{Flags, Privileges, Probe, Program, Service, ServiceFolder, private_folder};
 
 /// Who the API server is to a kubelet. A binding gives it the right to logs and `exec`.
@@ -40,7 +40,7 @@ fn admission(control_plane: &ControlPlane) -> Value {
     json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins })
 }
 
-fn names(node: &NodeFacts) -> Vec<San> {
+fn names(node: &ControlPlaneFacts) -> Vec<San> {
     let cluster = &node.config().cluster;
     let service = format!("kubernetes.default.svc.{}", cluster.dns_domain);
     let endpoint = cluster.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
@@ -50,7 +50,7 @@ fn names(node: &NodeFacts) -> Vec<San> {
     names.iter().filter_map(|name| name.parse().ok()).chain(addresses).chain(configured).collect()
 }
 
-pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
+pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Service> {
     let (cluster, control_plane) = (&node.config().cluster, &node.control_plane);
     let name = Component::ApiServer.name();
     let mut folder = ServiceFolder::open(name, accounts::API_SERVER)?;

@@ -1,4 +1,4 @@
-//! The few calls that machined makes to its node's API server, as plain JSON.
+//! The few calls that machined makes to the Kubernetes API, as plain JSON.
 
 use std::time::Duration;
 
@@ -8,21 +8,27 @@ use http_body_util::BodyExt;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::credentials::own_endpoint;
+use super::credentials::{observer_files, own_files, own_server};
 use crate::containers::Component;
 use crate::facts::{NoFacts, NodeFacts};
-use crate::http::{Connection, Refusal, Request};
-use crate::runtime::Pass;
+use crate::http::{ClientFiles, Connection, Refusal, Request};
+use crate::runtime::{Pass, Store};
 use crate::services::is_ready;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 
-/// The node, if its API server is ready. Otherwise the pass says what it waits for.
+/// A worker has no API server of its own to wait for, and finds out by calling.
+pub fn may_call_api(store: &Store, node: &NodeFacts) -> bool {
+    !node.is_control_plane() || is_ready(store, Component::ApiServer.name())
+}
+
+/// The node, if it may call the API. Otherwise the pass says what it waits for.
 pub fn when_api_is_ready(pass: &mut Pass) -> Option<NodeFacts> {
     match NodeFacts::gather(pass) {
-        Ok(node) if is_ready(pass, Component::ApiServer.name()) => return Some(node),
+        Ok(node) if may_call_api(pass, &node) => return Some(node),
         Err(NoFacts::Off) => {}
-        _ => pass.waiting("the API server to be ready"),
+        Err(NoFacts::Waiting(reason)) => pass.waiting(reason),
+        Ok(_) => pass.waiting("the API server to be ready"),
     }
     None
 }
@@ -30,8 +36,20 @@ pub fn when_api_is_ready(pass: &mut Pass) -> Option<NodeFacts> {
 pub struct Client(Connection);
 
 impl Client {
+    /// On a worker it reaches only the node's own Node and pods.
     pub async fn connect(node: &NodeFacts) -> anyhow::Result<Self> {
-        Ok(Self(timeout(ANSWER_WITHIN, own_endpoint(node)?.connect()).await?.context("calling the API server")?))
+        Self::connect_as(node, own_files(node)?).await
+    }
+
+    /// For reading Nodes, Services and EndpointSlices on any node.
+    pub async fn observer(node: &NodeFacts) -> anyhow::Result<Self> {
+        Self::connect_as(node, observer_files(node)?).await
+    }
+
+    async fn connect_as(node: &NodeFacts, files: ClientFiles) -> anyhow::Result<Self> {
+        let server = own_server(node);
+        let connect = async { timeout(ANSWER_WITHIN, files.connect_to_host(&server.host, server.port)).await? };
+        Ok(Self(connect.await.context("calling the API server")?))
     }
 
     async fn call(

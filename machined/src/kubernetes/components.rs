@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Context;
 use corten_pki::Secret;
 
 use super::{KubernetesNode, api_server, controllers, kubelet};
@@ -22,10 +23,11 @@ fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result
     let Some(binary) = binary.and_then(|binary| binary.path.clone()) else {
         return Ok(ServiceSpec::waiting(format!("the binary of {image}")));
     };
+    let plane = || node.as_control_plane().context("the node is no control plane");
     Ok(match component {
-        Component::ApiServer => api_server::service(node, binary)?.into(),
-        Component::ControllerManager => controllers::controller_manager(node, binary)?.into(),
-        Component::Scheduler => controllers::scheduler(node, binary)?.into(),
+        Component::ApiServer => api_server::service(&plane()?, binary)?.into(),
+        Component::ControllerManager => controllers::controller_manager(&plane()?, binary)?.into(),
+        Component::Scheduler => controllers::scheduler(&plane()?, binary)?.into(),
         Component::Kubelet if store.get::<BundledImageStatus>(&bundle.pause.name).is_none() => {
             ServiceSpec::waiting("the pause image to be loaded")
         }

@@ -3,9 +3,11 @@
 use corten_node::accounts::{self, Account};
 
 use super::components::environment;
-use super::credentials::{ca_file, client_request, kubeconfig_file, own_endpoint, server_file};
+use super::credentials::{
+    ca_file, client_request, kubeconfig_file, local_kubeconfig_file, own_endpoint, proxy_request, server_file,
+};
 use crate::containers::Component;
-use crate::facts::NodeFacts;
+use crate::facts::{ControlPlaneFacts, NodeFacts};
 use crate::http::Endpoint;
 use crate::services::{Flags, Privileges, Probe, Program, Service, ServiceFolder};
 
@@ -23,7 +25,7 @@ fn controller(
     own_flags: impl FnOnce(&mut Flags, &mut ServiceFolder) -> anyhow::Result<()>,
 ) -> anyhow::Result<Service> {
     let mut folder = ServiceFolder::open(account.name, account)?;
-    let kubeconfig = kubeconfig_file(&mut folder, node, &client_request(format!("system:{}", account.name)))?;
+    let kubeconfig = local_kubeconfig_file(&mut folder, node, &client_request(format!("system:{}", account.name)))?;
     let server = server_file(&folder, node, account.name, [])?;
     let mut flags = Flags::default();
     flags
@@ -48,7 +50,7 @@ fn controller(
     Ok(Service::new(program, probe).needs(Component::ApiServer.name()))
 }
 
-pub fn controller_manager(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
+pub fn controller_manager(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Service> {
     let (cluster, control_plane) = (&node.config().cluster, &node.control_plane);
     let settings = &control_plane.controller_manager;
     controller(node, binary, settings, accounts::CONTROLLER_MANAGER, CONTROLLER_MANAGER_PORT, |flags, folder| {
@@ -74,7 +76,7 @@ pub fn controller_manager(node: &NodeFacts, binary: String) -> anyhow::Result<Se
     })
 }
 
-pub fn scheduler(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
+pub fn scheduler(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Service> {
     controller(node, binary, &node.control_plane.scheduler, accounts::SCHEDULER, SCHEDULER_PORT, |flags, _| {
         flags.set("authentication-tolerate-lookup-failure", false);
         Ok(())
@@ -86,7 +88,7 @@ pub fn proxy(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     let mut folder = ServiceFolder::open(Component::Proxy.name(), accounts::KUBE_PROXY)?;
     let mut flags = Flags::default();
     flags
-        .set("kubeconfig", kubeconfig_file(&mut folder, node, &client_request("system:kube-proxy"))?)
+        .set("kubeconfig", kubeconfig_file(&mut folder, node, &proxy_request())?)
         .set("hostname-override", &node.name)
         .set("proxy-mode", "nftables")
         .set_list("cluster-cidr", &cluster.pod_subnets)
@@ -98,5 +100,6 @@ pub fn proxy(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     program.args = flags.with_extra(&cluster.proxy.extra_args);
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: Endpoint { port: PROXY_HEALTH_PORT, tls: None }, path: "/livez" };
-    Ok(Service::new(program, probe).needs(Component::ApiServer.name()))
+    let needs = Vec::from_iter(node.is_control_plane().then_some(Component::ApiServer.name()));
+    Ok(Service { needs, ..Service::new(program, probe) })
 }

@@ -32,6 +32,30 @@ pub fn client_request(user: impl Into<String>) -> LeafRequest {
     LeafRequest::new(user, Usage::Client, LEAF_LIFETIME)
 }
 
+pub fn kubelet_request(node_name: &str) -> LeafRequest {
+    client_request(format!("system:node:{node_name}")).organization("system:nodes")
+}
+
+pub fn proxy_request() -> LeafRequest {
+    client_request("system:kube-proxy")
+}
+
+/// A control plane issues the certificate, and a worker has been given it.
+fn identity_file(
+    folder: &ServiceFolder,
+    file: &str,
+    node: &NodeFacts,
+    request: &LeafRequest,
+) -> anyhow::Result<String> {
+    match &node.config().control_plane {
+        Some(control_plane) => folder.identity(file, &control_plane.kubernetes_ca, request),
+        None => {
+            let issued = node.issued.find(request);
+            folder.issued(file, issued.with_context(|| format!("a worker cannot act as {}", request.common_name))?)
+        }
+    }
+}
+
 /// A certificate from the Kubernetes CA for this node's names, and for `more`.
 pub fn server_file(
     folder: &ServiceFolder,
@@ -40,12 +64,45 @@ pub fn server_file(
     more: impl IntoIterator<Item = corten_pki::San>,
 ) -> anyhow::Result<String> {
     let request = LeafRequest::new(name, Usage::Server, LEAF_LIFETIME).sans(node.own_names.clone()).sans(more);
-    folder.identity("server.pem", &node.control_plane.kubernetes_ca, &request)
+    identity_file(folder, "server.pem", node, &request)
 }
 
 fn client_files(folder: &mut ServiceFolder, node: &NodeFacts, request: &LeafRequest) -> anyhow::Result<ClientFiles> {
-    let identity = folder.identity("client.pem", &node.control_plane.kubernetes_ca, request)?;
+    let identity = identity_file(folder, "client.pem", node, request)?;
     Ok(ClientFiles { trusted: ca_file(folder, node)?, identity })
+}
+
+/// Where a client finds the Kubernetes API.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    /// A name or an address, without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Server {
+    pub fn on_loopback(port: u16) -> Self {
+        Self { host: "127.0.0.1".to_owned(), port }
+    }
+
+    pub fn at_endpoint(cluster: &Cluster) -> Self {
+        let host = cluster.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        Self { host, port: cluster.endpoint.port().unwrap_or(443) }
+    }
+
+    fn url(&self) -> String {
+        let Self { host, port } = self;
+        if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") }
+    }
+}
+
+fn local_server(node: &NodeFacts) -> Server {
+    Server::on_loopback(node.config().cluster.local_api_server_port)
+}
+
+/// The server that the kubelet, kube-proxy and a worker's machined call.
+pub fn node_server(node: &NodeFacts) -> Server {
+    if node.is_control_plane() { local_server(node) } else { Server::at_endpoint(&node.config().cluster) }
 }
 
 fn kubeconfig(name: &str, user_name: &str, cluster: Value, user: Value) -> Value {
@@ -60,20 +117,57 @@ fn kubeconfig(name: &str, user_name: &str, cluster: Value, user: Value) -> Value
     })
 }
 
-/// Writes a component's kubeconfig, which names the API server of its own node.
-pub fn kubeconfig_file(folder: &mut ServiceFolder, node: &NodeFacts, request: &LeafRequest) -> anyhow::Result<String> {
+fn kubeconfig_for(
+    server: &Server,
+    folder: &mut ServiceFolder,
+    node: &NodeFacts,
+    request: &LeafRequest,
+) -> anyhow::Result<String> {
     let files = client_files(folder, node, request)?;
-    let server = format!("https://127.0.0.1:{}", node.config().cluster.local_api_server_port);
-    let cluster = json!({ "server": server, "certificate-authority": files.trusted });
+    let cluster = json!({ "server": server.url(), "certificate-authority": files.trusted });
     let user = json!({ "client-certificate": files.identity, "client-key": files.identity });
     folder.file("kubeconfig", kubeconfig("local", &request.common_name, cluster, user).to_string())
 }
 
+/// Writes the kubeconfig of a component that every node runs.
+pub fn kubeconfig_file(folder: &mut ServiceFolder, node: &NodeFacts, request: &LeafRequest) -> anyhow::Result<String> {
+    kubeconfig_for(&node_server(node), folder, node, request)
+}
+
+/// Writes a kubeconfig that names the API server of its own node.
+pub fn local_kubeconfig_file(
+    folder: &mut ServiceFolder,
+    node: &NodeFacts,
+    request: &LeafRequest,
+) -> anyhow::Result<String> {
+    kubeconfig_for(&local_server(node), folder, node, request)
+}
+
+/// Who machined is: an admin on a control plane, and its kubelet on a worker.
+pub fn own_files(node: &NodeFacts) -> anyhow::Result<ClientFiles> {
+    let request = match node.is_control_plane() {
+        true => client_request(format!("corten:machined:{}", node.name)).organization(ADMINS),
+        false => kubelet_request(&node.name),
+    };
+    client_files(&mut ServiceFolder::open("machined", accounts::ROOT)?, node, &request)
+}
+
+/// An identity that may list and watch Nodes, Services and EndpointSlices, which a kubelet may not.
+pub fn observer_files(node: &NodeFacts) -> anyhow::Result<ClientFiles> {
+    match node.is_control_plane() {
+        true => own_files(node),
+        false => client_files(&mut ServiceFolder::open("machined-observer", accounts::ROOT)?, node, &proxy_request()),
+    }
+}
+
+/// The server that machined calls.
+pub fn own_server(node: &NodeFacts) -> Server {
+    if node.is_control_plane() { local_server(node) } else { node_server(node) }
+}
+
 /// The local API server, as machined calls it.
 pub fn own_endpoint(node: &NodeFacts) -> anyhow::Result<Endpoint> {
-    let request = client_request(format!("corten:machined:{}", node.name)).organization(ADMINS);
-    let files = client_files(&mut ServiceFolder::open("machined", accounts::ROOT)?, node, &request)?;
-    Ok(Endpoint { port: node.config().cluster.local_api_server_port, tls: Some(files) })
+    Ok(Endpoint { port: local_server(node).port, tls: Some(own_files(node)?) })
 }
 
 /// With a new key each time.

@@ -12,14 +12,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::client::{Client, when_api_is_ready};
+use super::client::{Client, may_call_api, when_api_is_ready};
 use super::node::{KubernetesNode, NODES};
-use crate::containers::Component;
 use crate::facts::NodeFacts;
 use crate::http::Refusal;
 use crate::lifecycle::PowerOperation;
 use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
-use crate::services::{ServiceStatus, is_ready};
+use crate::services::ServiceStatus;
 
 /// Marks a cordon as ours. No other is ever lifted.
 const OUR_CORDON: &str = "corten.dev/cordoned";
@@ -163,9 +162,10 @@ async fn change_cordon(client: &mut Client, node: &str, cordoned: bool) -> anyho
     }
 }
 
-async fn empty(client: &mut Client, node: &str, running: &Running<'_>) -> anyhow::Result<()> {
+async fn empty(client: &mut Client, facts: &NodeFacts, running: &Running<'_>) -> anyhow::Result<()> {
+    let node = &facts.name;
     change_cordon(client, node, true).await.context("cordoning the node")?;
-    if !list(client, NODES).await?.iter().any(takes_pods) {
+    if !list(&mut Client::observer(facts).await?, NODES).await?.iter().any(takes_pods) {
         tracing::info!("no other node takes pods, so none is evicted");
         return Ok(());
     }
@@ -184,13 +184,16 @@ async fn empty(client: &mut Client, node: &str, running: &Running<'_>) -> anyhow
 /// operation is under way; after a failure it is lifted at once.
 pub async fn drain(store: &Store) -> anyhow::Result<()> {
     // A node whose Kubernetes is broken must still be able to take the upgrade that mends it.
-    let Some(node) = NodeFacts::gather(store).ok().filter(|_| is_ready(store, Component::ApiServer.name())) else {
+    let is_up = |node: &NodeFacts| {
+        may_call_api(store, node) && (node.is_control_plane() || KubernetesNode::own(store).is_some())
+    };
+    let Some(node) = NodeFacts::gather(store).ok().filter(is_up) else {
         tracing::info!("the API server is not running, so the node is not drained");
         return Ok(());
     };
     let running = Running { store, id: uuid::Uuid::new_v4().to_string() };
     running.waits_for("the cordon");
-    let drained = empty(&mut Client::connect(&node).await?, &node.name, &running).await;
+    let drained = empty(&mut Client::connect(&node).await?, &node, &running).await;
     if drained.is_err() {
         // If this fails too, the controller does it.
         let _ = async { change_cordon(&mut Client::connect(&node).await?, &node.name, false).await }.await;

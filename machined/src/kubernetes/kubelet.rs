@@ -2,7 +2,7 @@ use anyhow::ensure;
 use corten_node::accounts;
 use serde_json::{Value, json};
 
-use super::credentials::{ca_file, client_request, kubeconfig_file, server_file};
+use super::credentials::{ca_file, kubeconfig_file, kubelet_request, server_file};
 use super::node_metadata::wanted_taints;
 use crate::containers::{self, Component};
 use crate::facts::NodeFacts;
@@ -65,7 +65,7 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     let mut flags = Flags::default();
     flags
         .set("config", folder.json("config.json", settings(node, &ca, &server))?)
-        .set("kubeconfig", kubeconfig_file(&mut folder, node, &client_request(user).organization("system:nodes"))?)
+        .set("kubeconfig", kubeconfig_file(&mut folder, node, &kubelet_request(&node.name))?)
         .set("hostname-override", &node.name)
         .set_list("node-ip", addresses);
 
@@ -74,6 +74,6 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: Endpoint { port: HEALTH_PORT, tls: None }, path: "/healthz" };
     // Started before the API server, it would be deep in back-off when that comes up.
-    let prefers = Some(Component::ApiServer.name());
+    let prefers = node.is_control_plane().then_some(Component::ApiServer.name());
     Ok(Service { prefers, ..Service::new(program, probe).needs(containers::SERVICE) })
 }

@@ -77,7 +77,7 @@ impl Controller for Manifests {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        let Some(node) = when_api_is_ready(pass) else { return Ok(()) };
+        let Some(node) = when_api_is_ready(pass).filter(NodeFacts::is_control_plane) else { return Ok(()) };
         let subject = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": KUBELET_CLIENT });
         let mut objects = vec![(binding("corten:apiserver-to-kubelet", "system:kubelet-api-admin", subject), true)];
 

@@ -91,6 +91,27 @@ fn plan(node: &KubernetesNode, wanted: &Wanted) -> Option<Value> {
     Some(patch)
 }
 
+/// Whether the NodeRestriction admission plugin keeps a node from setting this label on itself.
+fn is_restricted(label: &str) -> bool {
+    let Some((prefix, _)) = label.split_once('/') else { return false };
+    let is_in = |domain: &str| prefix.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+    let is_open = is_in("node.kubernetes.io")
+        || is_in("kubelet.kubernetes.io")
+        || ["topology.kubernetes.io/region", "topology.kubernetes.io/zone"].contains(&label);
+    (is_in("kubernetes.io") || is_in("k8s.io")) && !is_open
+}
+
+/// One such change would have the whole patch refused.
+fn take_what_a_worker_may_not_change(patch: &mut Value) -> Vec<String> {
+    let mut taken = Vec::new();
+    if let Some(labels) = patch["metadata"]["labels"].as_object_mut() {
+        taken.extend(labels.keys().filter(|key| is_restricted(key)).map(|key| format!("the label {key}")));
+        labels.retain(|key, _| !is_restricted(key));
+    }
+    taken.extend(patch.as_object_mut().and_then(|patch| patch.remove("spec")).map(|_| "the taints".to_owned()));
+    taken
+}
+
 pub struct NodeMetadata;
 
 impl Controller for NodeMetadata {
@@ -108,10 +129,17 @@ impl Controller for NodeMetadata {
         };
         let machine = &node.config().machine;
         let mut labels = machine.node_labels.clone();
-        labels.insert(CONTROL_PLANE.to_owned(), String::new());
+        labels.extend(node.is_control_plane().then(|| (CONTROL_PLANE.to_owned(), String::new())));
         let wanted =
             Wanted { labels, annotations: machine.node_annotations.clone(), taints: wanted_taints(node.config()) };
-        if let Some(patch) = plan(&object, &wanted) {
+        let Some(mut patch) = plan(&object, &wanted) else { return Ok(()) };
+        if !node.is_control_plane() {
+            for change in take_what_a_worker_may_not_change(&mut patch) {
+                pass.waiting(format!("an admin to change {change}: Kubernetes does not let a worker"));
+            }
+        }
+        if ["labels", "annotations"].iter().any(|map| patch["metadata"][map] != json!({})) || patch["spec"].is_object()
+        {
             Client::connect(&node).await?.merge(&format!("{NODES}/{}", node.name), &patch).await?;
         }
         Ok(())
@@ -138,6 +166,17 @@ mod tests {
     fn wanted(pairs: &BTreeMap<String, String>) -> Wanted {
         let taints = pairs.iter().map(|(key, value)| json!({ "key": key, "value": value, "effect": "NoSchedule" }));
         Wanted { labels: pairs.clone(), annotations: pairs.clone(), taints: taints.collect() }
+    }
+
+    #[test]
+    fn a_worker_leaves_out_only_what_would_be_refused() {
+        let labels = ["rack", "a.io/b", "notk8s.io/a", "node.kubernetes.io/a", "topology.kubernetes.io/zone"];
+        let labels = labels.into_iter().chain(["node-role.kubernetes.io/worker"]);
+        let pairs = labels.map(|key| (key.to_owned(), "x".to_owned())).collect();
+        let mut patch = plan(&KubernetesNode::default(), &wanted(&pairs)).unwrap();
+        let taken = take_what_a_worker_may_not_change(&mut patch);
+        assert_eq!(taken, ["the label node-role.kubernetes.io/worker", "the taints"]);
+        assert_eq!(patch["metadata"]["labels"].as_object().unwrap().len(), 5);
     }
 
     proptest! {

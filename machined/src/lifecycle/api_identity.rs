@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use corten_config::Config;
 use corten_node::api_identity::ApiIdentity;
 use corten_node::{accounts, paths};
-use corten_pki::{Certificate, CertificateAuthority, Identity, LeafRequest, San, Usage};
+use corten_pki::{Certificate, CertificateAuthority, Identity, KeyAlgorithm, LeafRequest, San, Usage};
 use serde::Serialize;
 
 use crate::facts::own_names;
@@ -17,22 +17,40 @@ use crate::services::{LEAF_LIFETIME, ServiceSpec, system};
 /// Who owns the node. Without it the node is in maintenance mode.
 #[derive(PartialEq, Serialize)]
 pub struct ApiTrust {
+    /// On a worker, a CA that no other machine knows. With it machined can call its own API, and a release
+    /// that has no workers still keeps strangers out.
     #[serde(skip)]
     pub ca: CertificateAuthority,
+    /// On a worker, `machine.ca` comes first.
     #[serde(skip)]
     pub accepted: Vec<Certificate>,
     /// For the node's certificate, besides those that it finds itself.
     #[serde(skip)]
     pub names: Vec<San>,
+    #[serde(skip)]
+    pub is_worker: bool,
 }
 
 impl ApiTrust {
     pub const ID: &str = "api";
 
-    /// `None` for a worker, which has no CA key to issue its certificate with.
-    pub fn of(config: &Config) -> Option<Self> {
-        let ca = config.control_plane.as_ref()?.os_ca.clone();
-        Some(Self { ca, accepted: config.machine.accepted_cas.clone(), names: config.machine.cert_sans.clone() })
+    pub fn of(config: &Config) -> anyhow::Result<Self> {
+        let (mut accepted, names) = (config.machine.accepted_cas.clone(), config.machine.cert_sans.clone());
+        let ca = match &config.control_plane {
+            Some(control_plane) => control_plane.os_ca.clone(),
+            None => {
+                accepted.insert(0, config.machine.ca.clone());
+                // A clock that is set later must not find it too new.
+                let start = config.machine.ca.not_before();
+                CertificateAuthority::generate(Some("corten-node"), KeyAlgorithm::Ed25519, start)?
+            }
+        };
+        Ok(Self { ca, accepted, names, is_worker: config.control_plane.is_none() })
+    }
+
+    /// `machine.ca`.
+    pub fn owner(&self) -> &Certificate {
+        self.accepted.first().filter(|_| self.is_worker).unwrap_or(self.ca.certificate())
     }
 
     pub fn client_cas(&self) -> impl Iterator<Item = &Certificate> {

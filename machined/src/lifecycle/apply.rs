@@ -170,11 +170,7 @@ impl Applier {
         .map_err(anyhow::Error::from)??;
 
         let config = parsed.config;
-        let trust = ApiTrust::of(&config).ok_or_else(|| {
-            ApplyError::Invalid(
-                "machine.type: this release cannot join a worker to a cluster; apply a controlplane config".to_owned(),
-            )
-        })?;
+        let trust = ApiTrust::of(&config)?;
         let mut warnings: Vec<_> = parsed.warnings.iter().map(ToString::to_string).collect();
         warnings.extend(check_change(&self.store, &config, &trust).map_err(ApplyError::Refused)?);
         warnings.extend(pull_warnings(&config).await?);

@@ -34,6 +34,8 @@ pub struct StoredConfig {
     ca_key: String,
     accepted_cas: Vec<String>,
     names: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_worker: bool,
     /// Only in `/run`: these are the documents that the slot kept.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_kept: bool,
@@ -60,6 +62,7 @@ impl StoredConfig {
             ca_key: trust.ca.key().pem(),
             accepted_cas: trust.accepted.iter().map(Certificate::pem).collect(),
             names: trust.names.iter().map(ToString::to_string).collect(),
+            is_worker: trust.is_worker,
             is_kept: false,
         }
     }
@@ -107,6 +110,7 @@ impl StoredConfig {
             )?,
             accepted: self.accepted_cas.iter().map(Certificate::from_pem).collect::<Result<_, _>>()?,
             names: self.names.iter().filter_map(|name| name.parse().ok()).collect(),
+            is_worker: self.is_worker,
         })
     }
 

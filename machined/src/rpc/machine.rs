@@ -11,7 +11,7 @@ use tonic::{Request, Response, Status};
 
 use super::{Node, Replies, Reply, announce, failed, images, inventory, services, streams};
 use crate::etcd::{self, BootstrapError};
-use crate::facts::{NoFacts, NodeFacts};
+use crate::facts::{ControlPlaneFacts, NoFacts};
 use crate::lifecycle::{ApplyError, ApplyMode, ApplyRequest};
 use crate::machine_config::MachineConfig;
 use crate::services::Order;
@@ -34,10 +34,10 @@ impl Node {
         services::order(self, service, order).await
     }
 
-    async fn facts_for_bootstrap(&self) -> Result<NodeFacts, Status> {
+    async fn facts_for_bootstrap(&self) -> Result<ControlPlaneFacts, Status> {
         let deadline = tokio::time::Instant::now() + BOOTSTRAP_PATIENCE;
         loop {
-            match NodeFacts::gather(&self.store) {
+            match ControlPlaneFacts::gather(&self.store) {
                 Ok(node) => return Ok(node),
                 Err(NoFacts::Off) => {
                     return Err(Status::failed_precondition("this node runs no Kubernetes control plane"));

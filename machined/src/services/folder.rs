@@ -72,7 +72,12 @@ impl ServiceFolder {
             return Ok(path);
         }
         let issued = ca.issue(request, now).with_context(|| format!("issuing {path}"))?;
-        self.store(name, (issued.certificate.pem() + &issued.key.pem()).as_bytes())
+        self.issued(name, &issued)
+    }
+
+    /// Like [`Self::identity`], for a certificate that is already made.
+    pub fn issued(&self, name: &str, identity: &Identity) -> anyhow::Result<String> {
+        self.store(name, (identity.certificate.pem() + &identity.key.pem()).as_bytes())
     }
 
     /// For [`super::Program::files_digest`].
