@@ -36,6 +36,7 @@ pub struct Method {
 const ADMIN: &[Role] = &[Role::Admin];
 const OPERATOR: &[Role] = &[Role::Admin, Role::Operator];
 const BACKUP: &[Role] = &[Role::Admin, Role::Operator, Role::EtcdBackup];
+const ANY: &[Role] = &[Role::Admin, Role::Operator, Role::Reader, Role::EtcdBackup];
 const READER: &[Role] = &[Role::Admin, Role::Operator, Role::Reader];
 
 const fn method(path: &'static str, roles: &'static [Role], replies: Replies) -> Method {
@@ -45,6 +46,7 @@ const fn method(path: &'static str, roles: &'static [Role], replies: Replies) ->
 /// machined itself keeps sensitive resources from all but admins.
 pub const METHODS: &[Method] = &[
     method("/cluster.ClusterService/HealthCheck", READER, Replies::Stream),
+    method("/corten.v1.EtcdService/Rejoin", ADMIN, Replies::Envelope),
     method("/corten.v1.EtcdService/SaveSnapshot", OPERATOR, Replies::Envelope),
     method("/corten.v1.ImageService/Import", ADMIN, Replies::Envelope),
     method("/corten.v1.KubernetesService/UpgradeKubernetes", ADMIN, Replies::Stream),
@@ -58,7 +60,15 @@ pub const METHODS: &[Method] = &[
     method("/machine.MachineService/ApplyConfiguration", ADMIN, Replies::Envelope).also_in_maintenance(),
     method("/machine.MachineService/Bootstrap", ADMIN, Replies::Envelope),
     method("/machine.MachineService/Dmesg", READER, Replies::Stream),
+    method("/machine.MachineService/EtcdAlarmDisarm", OPERATOR, Replies::Envelope),
+    method("/machine.MachineService/EtcdAlarmList", ANY, Replies::Envelope),
+    method("/machine.MachineService/EtcdDefragment", OPERATOR, Replies::Envelope),
+    method("/machine.MachineService/EtcdForfeitLeadership", ADMIN, Replies::Envelope),
+    method("/machine.MachineService/EtcdLeaveCluster", ADMIN, Replies::Envelope),
+    method("/machine.MachineService/EtcdMemberList", ANY, Replies::Envelope),
+    method("/machine.MachineService/EtcdRemoveMemberByID", ADMIN, Replies::Envelope),
     method("/machine.MachineService/EtcdSnapshot", BACKUP, Replies::Stream),
+    method("/machine.MachineService/EtcdStatus", ANY, Replies::Envelope),
     method("/machine.MachineService/Events", READER, Replies::Stream),
     method("/machine.MachineService/Hostname", READER, Replies::Envelope).also_in_maintenance(),
     method("/machine.MachineService/ImageList", READER, Replies::Stream),
@@ -163,6 +173,7 @@ mod tests {
         assert_eq!(
             admin_only,
             [
+                "Rejoin",
                 "Import",
                 "UpgradeKubernetes",
                 "AddKey",
@@ -170,6 +181,9 @@ mod tests {
                 "RemoveKey",
                 "ApplyConfiguration",
                 "Bootstrap",
+                "EtcdForfeitLeadership",
+                "EtcdLeaveCluster",
+                "EtcdRemoveMemberByID",
                 "Kubeconfig",
                 "Read",
                 "Reset",

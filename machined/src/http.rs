@@ -37,15 +37,18 @@ pub struct ClientFiles {
 impl ClientFiles {
     /// `protocol` is what ALPN names.
     pub async fn connect(&self, address: SocketAddr, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
+        self.secure(dial(address).await?, &address.ip().to_string(), protocol).await
+    }
+
+    /// Expects `name` in the server's certificate.
+    pub async fn secure(&self, stream: TcpStream, name: &str, protocol: &[u8]) -> anyhow::Result<TlsStream<TcpStream>> {
         let trusted = Certificate::all_from_pem(std::fs::read(&self.trusted)?)?;
-        connect_tls(address, protocol, &trusted, &read_identity(&self.identity)?).await
+        start_tls(stream, name.to_owned().try_into()?, protocol, &trusted, &read_identity(&self.identity)?).await
     }
 
     /// HTTP/1.1 to a name or an address.
     pub async fn connect_to_host(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
-        let (trusted, identity) = (std::fs::read(&self.trusted)?, read_identity(&self.identity)?);
-        let (trusted, stream) = (Certificate::all_from_pem(trusted)?, dial((host, port)).await?);
-        Connection::over(start_tls(stream, host.to_owned().try_into()?, b"http/1.1", &trusted, &identity).await?).await
+        Connection::over(self.secure(dial((host, port)).await?, host, b"http/1.1").await?).await
     }
 }
 

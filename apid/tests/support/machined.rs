@@ -161,6 +161,41 @@ impl MachineService for Mock {
         envelope!(BootstrapResponse, Bootstrap {})
     }
 
+    async fn etcd_alarm_disarm(&self, _: Request<()>) -> Reply<EtcdAlarmsResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_alarm_list(&self, _: Request<()>) -> Reply<EtcdAlarmsResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_defragment(&self, _: Request<()>) -> Reply<EtcdDoneResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_forfeit_leadership(
+        &self,
+        _: Request<EtcdForfeitLeadershipRequest>,
+    ) -> Reply<EtcdForfeitLeadershipResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_leave_cluster(&self, _: Request<EtcdLeaveClusterRequest>) -> Reply<EtcdDoneResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_member_list(&self, _: Request<EtcdMemberListRequest>) -> Reply<EtcdMemberListResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_remove_member_by_id(&self, _: Request<EtcdRemoveMemberByIdRequest>) -> Reply<EtcdDoneResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
+    async fn etcd_status(&self, _: Request<()>) -> Reply<EtcdStatusResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
     async fn etcd_snapshot(&self, _: Request<EtcdSnapshotRequest>) -> Reply<Items<Data>> {
         items(vec![data([0; 512]), data([0; 32])], false)
     }

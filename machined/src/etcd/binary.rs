@@ -1,14 +1,13 @@
 //! Which etcd runs: the bundled one, or a kept copy of the one that the data belongs to.
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use super::membership::Membership;
+use super::membership::{Membership, load, save};
 use super::version::{Choice, Minor, check_upgrade, choose};
 use super::{DATA, SERVICE, snapshot_to_disk};
 use crate::containers::BinaryStore;
@@ -20,37 +19,28 @@ use crate::services::{Flags, ServiceStatus, is_ready};
 use crate::upgrade::{Activity, is_on_trial};
 
 const BUNDLED: &str = "/usr/bin/etcd";
-const FORMAT: u32 = 1;
 
 /// The etcd that the data belongs to. It lies in etcd's folder, and so shares the data's fate.
 #[derive(Serialize, Deserialize)]
 struct Record {
-    format: u32,
     version: String,
 }
 
-fn record_path() -> PathBuf {
+pub(super) fn record_path() -> PathBuf {
     Path::new(DATA).join("corten-version.json")
 }
 
 fn record(version: &str) -> anyhow::Result<()> {
-    let record = serde_json::to_vec(&Record { format: FORMAT, version: version.to_owned() })?;
-    Ok(corten_node::fs::replace(&record_path(), &record, 0o600, None)?)
+    save(&record_path(), &Record { version: version.to_owned() })
 }
 
 /// New data belongs to the bundled etcd.
 fn data_version() -> anyhow::Result<String> {
-    let path = record_path();
-    let stored = match std::fs::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let bundled = &bundle()?.etcd;
-            return record(bundled).map(|()| bundled.clone());
-        }
-        stored => stored?,
-    };
-    let stored: Record = serde_json::from_slice(&stored).with_context(|| format!("reading {}", path.display()))?;
-    ensure!(stored.format == FORMAT, "{} has format {}, from a later release", path.display(), stored.format);
-    Ok(stored.version)
+    if let Some(Record { version }) = load(&record_path())? {
+        return Ok(version);
+    }
+    let bundled = &bundle()?.etcd;
+    record(bundled).map(|()| bundled.clone())
 }
 
 /// Gives the data to the bundled etcd. The copy comes first, so that a recorded version is one that any slot can run.

@@ -1,17 +1,17 @@
 //! A connection to one member of etcd.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use etcd_client::Member;
 use futures_util::{Stream, TryStreamExt};
+use tokio::net::TcpStream;
 use tonic::transport::Endpoint;
 
 use super::CLIENT_PORT;
 use super::service::own_files;
 use crate::facts::kubernetes_config;
-use crate::http::ClientFiles;
+use crate::http::{ClientFiles, dial};
 use crate::runtime::Store;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(15);
@@ -39,7 +39,6 @@ pub async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>
 #[derive(Clone)]
 pub struct Client {
     raw: Box<etcd_client::Client>,
-    files: ClientFiles,
 }
 
 impl Client {
@@ -48,39 +47,22 @@ impl Client {
         let active = kubernetes_config(store);
         let control_plane = active.as_ref().and_then(|active| active.config.control_plane.as_ref());
         let files = own_files(&control_plane.context("this node runs no etcd: ask a control plane")?.etcd)?;
-        let client = Self::connect((Ipv4Addr::LOCALHOST, CLIENT_PORT).into(), files).await;
+        let address = (Ipv4Addr::LOCALHOST, CLIENT_PORT);
+        let client = within(ANSWER_WITHIN, async { Self::over(dial(address).await?, &files).await }).await;
         client.context("etcd is not answering on this node (see `osctl service etcd`)")
     }
 
-    pub async fn of_member(&self, member: &Member) -> anyhow::Result<Self> {
-        let url = member.client_urls().first().context("it has never started")?;
-        let address = url.trim_start_matches("https://").parse().with_context(|| format!("its URL is {url}"))?;
-        Self::connect(address, self.files.clone()).await
-    }
-
-    async fn connect(address: SocketAddr, files: ClientFiles) -> anyhow::Result<Self> {
-        let channel = within(ANSWER_WITHIN, async {
-            let endpoint = Endpoint::from_static("http://etcd").initial_stream_window_size(WINDOW_BYTES);
-            crate::http::channel(endpoint, files.connect(address, b"h2").await?).await
-        });
-        let raw = call(etcd_client::Client::from_channel(etcd_client::Channel::Tonic(channel.await?), None)).await?;
-        Ok(Self { raw: Box::new(raw), files })
+    pub(super) async fn over(stream: TcpStream, files: &ClientFiles) -> anyhow::Result<Self> {
+        // Every member's certificate has this name, and none has a virtual IP.
+        let stream = files.secure(stream, "localhost", b"h2").await?;
+        let endpoint = Endpoint::from_static("http://etcd").initial_stream_window_size(WINDOW_BYTES);
+        let channel = etcd_client::Channel::Tonic(crate::http::channel(endpoint, stream).await?);
+        Ok(Self { raw: Box::new(call(etcd_client::Client::from_channel(channel, None)).await?) })
     }
 
     /// All of etcd's API.
     pub fn raw(&self) -> etcd_client::Client {
         (*self.raw).clone()
-    }
-
-    pub async fn members(&self) -> anyhow::Result<Vec<Member>> {
-        Ok(call(self.raw().member_list()).await?.members().to_vec())
-    }
-
-    /// Passes if the member has no alarm and serves a read that needs the quorum.
-    pub async fn check_health(&self) -> anyhow::Result<()> {
-        let status = call(self.raw().status()).await?;
-        anyhow::ensure!(status.errors().is_empty(), "{}", status.errors().join(", "));
-        call(self.raw().get("health", None)).await.map(drop)
     }
 
     /// The database and then its SHA-256, read only as fast as the caller takes it.

@@ -1,21 +1,37 @@
 //! etcd on a control plane. It starts only where a membership was recorded, so a node that has lost
-//! its data never founds a new cluster by itself.
+//! its data joins the others, and never founds a new cluster by itself.
 
+mod admin;
 mod binary;
 mod client;
+mod data;
+mod defrag;
 #[allow(dead_code)]
 mod election;
+#[allow(dead_code)]
+mod founding;
 mod membership;
+mod plan;
+#[cfg(test)]
+mod plan_tests;
 mod quorum;
 #[allow(dead_code)]
 mod records;
 mod service;
 mod snapshot;
+mod steward;
+mod survey;
 mod version;
+mod view;
 
+pub use admin::{forfeit_leadership, hand_over, leave, leave_for_reset, must_leave, rejoin, remove_member};
 pub use binary::prepare_for_upgrade;
-pub use membership::{BootstrapError, Membership, bootstrap};
-pub use quorum::check_quorum;
+pub use data::Interruption;
+pub use defrag::defragment;
+#[allow(unused_imports)]
+pub use founding::{BootstrapError, Founder, bootstrap, found_from};
+pub use membership::Membership;
+pub use quorum::{check_quorum, quorum_is_lost_elsewhere};
 pub use service::{CLIENT_PORT, client_files};
 pub use snapshot::{snapshot, snapshot_to_disk};
 #[allow(unused_imports)]
@@ -33,6 +49,8 @@ const DATA: &str = "/var/lib/etcd";
 pub fn spawn(runtime: &Runtime) {
     runtime.spawn(service::EtcdService);
     runtime.spawn(binary::BinaryChooser);
+    runtime.spawn(steward::Steward::default());
+    runtime.spawn(defrag::Defragmenter);
     runtime.store().register::<Leadership>();
     tokio::spawn(election::stand(runtime.store().clone()));
 }

@@ -51,6 +51,7 @@ impl Controller for Components {
 
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ComponentBinary>().input::<BundledImageStatus>().input::<KubernetesNode>();
+        wiring.input::<crate::etcd::Membership>().input::<crate::etcd::Interruption>();
         wiring.output::<ServiceSpec>();
     }
 
@@ -59,6 +60,7 @@ impl Controller for Components {
         for component in Component::ALL {
             let spec = match &node {
                 _ if !active.as_ref().is_some_and(|active| component.is_enabled(&active.config)) => ServiceSpec::Off,
+                _ if crate::etcd::Interruption::stops(pass, component.name()) => ServiceSpec::Off,
                 Err(NoFacts::Off) => ServiceSpec::Off,
                 Err(NoFacts::Waiting(reason)) => ServiceSpec::waiting(*reason),
                 Ok(node) => spec(component, node, pass).unwrap_or_else(|error| {

@@ -36,9 +36,9 @@ fn controller(
         .set("tls-cert-file", &server)
         .set("tls-private-key-file", &server)
         .set("tls-min-version", "VersionTLS13")
-        // A cluster has one control plane. An election would only make these wait after a boot, and exit
-        // whenever a busy node renews their lease late.
-        .set("leader-elect", false)
+        // On a lone control plane an election would only make these wait after a boot, and exit whenever a busy
+        // node renews their lease late. No second member is promoted until they have restarted with one.
+        .set("leader-elect", crate::etcd::Membership::load()?.is_none_or(|membership| membership.elects))
         .set("profiling", false);
     own_flags(&mut flags, &mut folder)?;
 

@@ -17,6 +17,7 @@ use crate::services::{Order, ServiceStatus, SupervisorHandle, system};
 /// Lets the next machined finish what this one began.
 const RECORD: &str = "/run/corten/power-operation.json";
 
+const HAND_OVER_DEADLINE: Duration = Duration::from_secs(5);
 const KUBELET_DEADLINE: Duration = Duration::from_secs(12);
 const LONGEST_POD_GRACE: Duration = Duration::from_secs(30);
 const PODS_DEADLINE: Duration = Duration::from_secs(40);
@@ -139,10 +140,16 @@ impl Power {
             if let Err(error) = crate::kubernetes::drain(&self.store).await {
                 tracing::warn!("going on without the drain: {error:#}");
             }
+            if reset.wipe.takes_identity_or_data()
+                && let Err(error) = crate::etcd::leave_for_reset(&self.store).await
+            {
+                tracing::warn!("going on without leaving etcd: {error:#}");
+            }
             reset.drain = false;
             self.record(operation);
         }
         if !operation.forced {
+            step("leading etcd", HAND_OVER_DEADLINE, crate::etcd::hand_over(&self.store)).await;
             self.stop_pods_and_services().await;
         }
         if let Some(Reset { wipe, .. }) = operation.reset.clone()

@@ -3,6 +3,7 @@
 use corten_api::common::Data;
 use corten_api::corten::etcd_service_server::EtcdService;
 use corten_api::corten::{SaveSnapshotRequest, SaveSnapshotResponse, SavedSnapshot};
+use corten_api::machine::EtcdDoneResponse;
 use futures_util::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status};
 
@@ -17,6 +18,11 @@ pub async fn snapshot(store: &Store) -> Result<Replies<Data>, Status> {
 
 #[tonic::async_trait]
 impl EtcdService for Node {
+    async fn rejoin(&self, request: Request<()>) -> Reply<EtcdDoneResponse> {
+        announce(&request, "join etcd again")?;
+        super::etcd_members::change(&self.store, |store| async move { etcd::rejoin(&store).await }).await
+    }
+
     async fn save_snapshot(&self, request: Request<SaveSnapshotRequest>) -> Reply<SaveSnapshotResponse> {
         announce(&request, "save a snapshot of etcd on the node")?;
         let path = etcd::snapshot_to_disk(&self.store, &request.get_ref().label).await.map_err(failed)?;

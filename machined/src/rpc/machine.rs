@@ -9,6 +9,7 @@ use corten_api::machine::*;
 use corten_node::init_request::PowerAction;
 use tonic::{Request, Response, Status};
 
+use super::etcd_members::{self, refused};
 use super::{Node, Replies, Reply, announce, failed, images, inventory, services, streams};
 use crate::etcd::{self, BootstrapError};
 use crate::facts::{ControlPlaneFacts, NoFacts};
@@ -99,11 +100,57 @@ impl MachineService for Node {
         if request.get_ref().recover_etcd {
             return Err(Status::unimplemented("this release cannot recover from a snapshot"));
         }
-        match etcd::bootstrap(&self.store, &self.facts_for_bootstrap().await?) {
+        match etcd::bootstrap(&self.store, &self.facts_for_bootstrap().await?).await {
             Ok(()) => Ok(Response::new(BootstrapResponse { messages: vec![Bootstrap::default()] })),
             Err(error @ BootstrapError::AlreadyDone) => Err(Status::already_exists(error.to_string())),
             Err(BootstrapError::Other(error)) => Err(failed(error)),
         }
+    }
+
+    async fn etcd_member_list(&self, _: Request<EtcdMemberListRequest>) -> Reply<EtcdMemberListResponse> {
+        let messages = vec![etcd_members::list(&self.store).await.map_err(refused)?];
+        Ok(Response::new(EtcdMemberListResponse { messages }))
+    }
+
+    async fn etcd_status(&self, _: Request<()>) -> Reply<EtcdStatusResponse> {
+        let messages = vec![etcd_members::status(&self.store).await.map_err(refused)?];
+        Ok(Response::new(EtcdStatusResponse { messages }))
+    }
+
+    async fn etcd_leave_cluster(&self, request: Request<EtcdLeaveClusterRequest>) -> Reply<EtcdDoneResponse> {
+        announce(&request, "leave etcd")?;
+        etcd_members::change(&self.store, |store| async move { etcd::leave(&store).await }).await
+    }
+
+    async fn etcd_remove_member_by_id(&self, request: Request<EtcdRemoveMemberByIdRequest>) -> Reply<EtcdDoneResponse> {
+        let id = request.get_ref().member_id;
+        announce(&request, &format!("remove the member {id:016x} from etcd"))?;
+        etcd_members::change(&self.store, |store| async move { etcd::remove_member(&store, id).await }).await
+    }
+
+    async fn etcd_forfeit_leadership(
+        &self,
+        request: Request<EtcdForfeitLeadershipRequest>,
+    ) -> Reply<EtcdForfeitLeadershipResponse> {
+        announce(&request, "give up the lead of etcd")?;
+        let member = etcd::forfeit_leadership(&self.store).await.map_err(refused)?.unwrap_or_default();
+        Ok(Response::new(EtcdForfeitLeadershipResponse {
+            messages: vec![EtcdForfeitLeadership { metadata: None, member }],
+        }))
+    }
+
+    async fn etcd_defragment(&self, request: Request<()>) -> Reply<EtcdDoneResponse> {
+        announce(&request, "defragment etcd")?;
+        etcd_members::change(&self.store, |store| async move { etcd_members::defragment(&store).await }).await
+    }
+
+    async fn etcd_alarm_list(&self, _: Request<()>) -> Reply<EtcdAlarmsResponse> {
+        etcd_members::alarms(&self.store, false).await.map(Response::new).map_err(refused)
+    }
+
+    async fn etcd_alarm_disarm(&self, request: Request<()>) -> Reply<EtcdAlarmsResponse> {
+        announce(&request, "clear etcd's alarms")?;
+        etcd_members::alarms(&self.store, true).await.map(Response::new).map_err(refused)
     }
 
     type EtcdSnapshotStream = Replies<Data>;

@@ -3,6 +3,7 @@
 //! Wire types stay in this folder.
 
 mod etcd;
+mod etcd_members;
 mod events;
 mod health;
 mod images;

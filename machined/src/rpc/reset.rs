@@ -39,6 +39,13 @@ pub async fn begin(node: &Node, request: ResetRequest) -> Result<String, Status>
             "an upgrade is under way; wait until `osctl get upgrades` shows its end",
         ));
     }
+    if drain && wipe.takes_identity_or_data() {
+        crate::etcd::must_leave(&node.store).await.map_err(|error| {
+            Status::failed_precondition(format!(
+                "the node cannot leave etcd: {error:#}. --graceful=false resets it regardless"
+            ))
+        })?;
+    }
     node.power.reset(action, Reset { drain, wipe }).map_err(|error| Status::failed_precondition(error.to_string()))
 }
 

@@ -102,6 +102,12 @@ fn unmount_beneath(folders: &[&str]) -> Result<()> {
 }
 
 impl Wipe {
+    /// Whether it erases STATE or EPHEMERAL.
+    pub fn takes_identity_or_data(&self) -> bool {
+        let is_either = |label: &String| [Role::State, Role::Ephemeral].iter().any(|role| role.label() == label);
+        !matches!(&self.system, SystemWipe::Volumes(labels) if !labels.iter().any(is_either))
+    }
+
     /// Changes nothing. Blocks.
     pub fn plan(system: SystemWipe, user_disks: &[String]) -> Result<Self> {
         let mut checked = Vec::new();

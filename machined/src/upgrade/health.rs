@@ -11,6 +11,7 @@ use corten_api::machine::machine_service_client::MachineServiceClient;
 use corten_pki::{LeafRequest, Usage};
 use tonic::transport::Endpoint;
 
+use crate::containers::Component;
 use crate::facts::ephemeral_is_ready;
 use crate::http;
 use crate::lifecycle::ApiTrust;
@@ -91,13 +92,17 @@ pub async fn observe(store: &Store) -> BTreeSet<String> {
 /// What held before and does not now, causes before their effects.
 pub async fn lacking(store: &Store, before: &BTreeSet<String>) -> Vec<String> {
     let facts = FACTS.iter().filter(|fact| before.contains(fact.name) && !(fact.holds)(store));
-    let services = before.iter().filter_map(|name| service_fault(store, name.strip_prefix(SERVICE)?));
+    // The old release would fare no better.
+    let is_excused = crate::etcd::quorum_is_lost_elsewhere(store).await;
+    let expected = before.iter().filter_map(|name| name.strip_prefix(SERVICE));
+    let expected: Vec<_> = expected.filter(|name| !(is_excused && needs_quorum(name))).collect();
+    let services = expected.iter().filter_map(|name| service_fault(store, name));
     let cards = addressed_cards(store);
     let lost = before.iter().filter_map(|name| name.strip_prefix(LINK)).filter(|card| !cards.contains(*card));
     let lost = lost.map(|card| format!("the network card {card} has no address"));
     let mut lacking: Vec<_> = facts.map(|fact| fact.otherwise.to_owned()).chain(lost).chain(services).collect();
     // The supervisor asks a healthy service seldom, so its word may be older than the steady spell.
-    for name in before.iter().filter_map(|name| name.strip_prefix(SERVICE)) {
+    for name in expected {
         if let Some(ServiceSpec::Running(service)) = store.get(name).as_deref()
             && lacking.is_empty()
             && is_ready(store, name)
@@ -109,6 +114,10 @@ pub async fn lacking(store: &Store, before: &BTreeSet<String>) -> Vec<String> {
         lacking.extend(call_api(store).await.err().map(|error| format!("the API does not answer ({error:#})")));
     }
     lacking
+}
+
+fn needs_quorum(service: &str) -> bool {
+    service == crate::etcd::SERVICE || Component::ALL.iter().any(|component| component.name() == service)
 }
 
 fn service_fault(store: &Store, name: &str) -> Option<String> {

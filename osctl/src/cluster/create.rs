@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use corten_provision::{Cluster, Hardware, ProvisionerKind, Request, Role};
 use futures_util::future::try_join_all;
 use tonic::Code;
@@ -24,10 +24,10 @@ pub struct Args {
     /// What a node is
     #[arg(long, value_enum, default_value_t)]
     provisioner: Provisioner,
-    /// The number of control planes. Several need --skip-config, or a config without Kubernetes
+    /// The number of control planes
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..), value_name = "COUNT")]
     controlplanes: u8,
-    /// The number of workers. They need --skip-config
+    /// The number of workers
     #[arg(long, default_value_t = 0, value_name = "COUNT")]
     workers: u8,
     /// A patch for every node's config, or @FILE. Repeat it to apply several in order
@@ -123,16 +123,7 @@ fn create(args: &Args, state: &Path) -> Result<Cluster> {
         images,
     };
     let cluster = Cluster::create(state, &request)?;
-    let configure = || {
-        configs::generate(&cluster, &request.images, &patches)?;
-        ensure!(
-            args.skip_config || args.workers == 0 && (args.controlplanes == 1 || !configs::runs_kubernetes(&cluster)?),
-            "nodes cannot join each other in this release. Create one control plane; or several whose config \
-             turns Kubernetes off; or any nodes with --skip-config"
-        );
-        Ok(())
-    };
-    match configure() {
+    match configs::generate(&cluster, &request.images, &patches) {
         Ok(()) => Ok(cluster),
         Err(failure) => Cluster::destroy(state, &request.name).and(Err(failure)),
     }
@@ -191,8 +182,14 @@ async fn bring_up_node(
         return node.retry(progress, answers).await;
     }
 
-    // Two bootstrapped nodes would be two clusters.
-    ensure!(cluster.record.nodes.len() == 1, "nodes cannot join each other in this release");
+    if cluster.record.nodes.first().is_some_and(|first| first.name == machine.name) {
+        found(cluster, machine, &node, progress).await?;
+    }
+    health::wait_until_healthy(&node, args.wait_timeout, progress).await
+}
+
+/// Bootstraps the first node. The others join it by themselves.
+async fn found(cluster: &Cluster, machine: &corten_provision::Node, node: &Node, progress: &Progress) -> Result<()> {
     let bootstrapped = node.retry(progress, async |connection| {
         progress.waiting("bootstrapping etcd");
         bootstrap::bootstrap(&connection).await
@@ -203,8 +200,7 @@ async fn bring_up_node(
     }
     // Before the wait, so that kubectl can tell why a cluster does not become healthy.
     let fetched = node.retry(progress, async |connection| kubeconfig::fetch(&connection).await).await?;
-    configs::save_kubeconfig(cluster, &fetched, machine.address)?;
-    health::wait_until_healthy(&node, args.wait_timeout, progress).await
+    configs::save_kubeconfig(cluster, &fetched, machine.address)
 }
 
 fn instructions(cluster: &Cluster, args: &Args) -> String {

@@ -16,6 +16,8 @@ use crate::progress::Progress;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Members(super::etcd_members::Command),
     /// Save a verified snapshot of the cluster's data
     #[command(after_help = "Example:\n  osctl etcd snapshot -n 10.0.0.2 etcd.db")]
     Snapshot {
@@ -28,7 +30,14 @@ pub enum Command {
     },
 }
 
-pub async fn run(options: &Options, Command::Snapshot { file, on_node }: Command) -> Result<()> {
+pub async fn run(options: &Options, command: Command) -> Result<()> {
+    match command {
+        Command::Members(command) => super::etcd_members::run(options, command).await,
+        Command::Snapshot { file, on_node } => snapshot(options, file, on_node).await,
+    }
+}
+
+async fn snapshot(options: &Options, file: Option<PathBuf>, on_node: Option<String>) -> Result<()> {
     let nodes = [options.one_node("etcd snapshot")?];
     let outcome = on_each(&nodes, async |node| {
         let connection = node.connect().await?;

@@ -4,6 +4,7 @@ pub mod apply_config;
 pub mod bootstrap;
 pub mod config;
 mod etcd;
+mod etcd_members;
 mod get;
 pub mod health;
 mod image;
@@ -37,7 +38,7 @@ pub enum Command {
     /// Fetch an admin's kubeconfig from a control plane
     #[command(after_help = "Examples:\n  osctl kubeconfig -n 10.0.0.2\n  osctl kubeconfig -n 10.0.0.2 ./kubeconfig")]
     Kubeconfig(kubeconfig::Args),
-    /// Back up etcd
+    /// Look after the members of etcd, and back it up
     #[command(subcommand, after_help = "Example:\n  osctl etcd snapshot -n 10.0.0.2 etcd.db")]
     Etcd(etcd::Command),
     /// Show the versions of osctl and of nodes

@@ -25,6 +25,7 @@ impl fmt::Display for Provisioner {
 #[serde(rename_all = "camelCase")]
 pub struct Node {
     pub name: String,
+    pub role: String,
     pub address: String,
     pub cluster_address: String,
     pub state: String,
@@ -125,7 +126,7 @@ impl<'a> Cluster<'a> {
 
     /// `osctl cluster node VERB` on the first node.
     pub fn power(&self, verb: &str) -> Result<()> {
-        self.command(&format!("node {verb} {}", self.node().name)).run().map(drop)
+        self.power_node(self.node(), verb)
     }
 
     pub fn osctl(&self, words: &str) -> Program {
@@ -171,6 +172,11 @@ impl<'a> Cluster<'a> {
         };
         for node in &self.nodes {
             print(&format!("console of {}", node.name), &node.console_text(), 60);
+        }
+        for node in self.nodes.iter().skip(1) {
+            for words in ["get conditions", "service", "logs machined --tail 30"] {
+                let _ = report(&format!("{words} of {}", node.name), self.osctl_on(node, words));
+            }
         }
         if !report("conditions", self.osctl("get conditions")).unwrap_or(false) {
             let _ = report("conditions in maintenance mode", self.osctl_insecure("get conditions"));

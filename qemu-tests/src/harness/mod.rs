@@ -3,6 +3,8 @@
 mod cluster;
 pub mod host;
 mod node_registry;
+#[allow(dead_code)]
+mod nodes;
 mod program;
 mod registry_server;
 mod release_registry;
@@ -10,6 +12,8 @@ mod releases;
 mod sandbox;
 mod upgrades;
 mod workloads;
+#[allow(dead_code)]
+mod writer;
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -24,6 +28,8 @@ pub use program::Program;
 pub use release_registry::Registry;
 pub use releases::Release;
 pub use upgrades::POLL_LIMIT;
+#[allow(unused_imports)]
+pub use writer::Writer;
 
 /// How long any one thing may take. An emulated node on a busy machine needs minutes.
 pub const PATIENCE: Duration = Duration::from_mins(15);

@@ -17,8 +17,6 @@ pub fn bad_requests_create_nothing(env: &Env) -> Result<()> {
     env.write("corten-vm.raw", "not an image")?;
     let cases = [
         ("../escape", "", "name"),
-        ("bad", "--workers 1", "cannot join"),
-        ("bad", "--controlplanes 3", "cannot join"),
         ("bad", "--controlplanes 0", "--controlplanes"),
         ("bad", "--controlplanes 200 --workers 200 --skip-config", "250"),
         ("bad", "--iso", "--provisioner qemu"),

@@ -100,7 +100,8 @@ fn etcd(cursor: &Cursor) -> Option<Etcd> {
     let mut subnets = cursor.get("advertisedSubnets").items();
     subnets.extend(Some(cursor.get("subnet")).filter(Cursor::is_set));
     let (extra_args, advertised_subnets) = (args::extra_args(cursor, args::ETCD), subnet_filter(&subnets));
-    Some(Etcd { ca: keys::authority(&cursor.get("ca"))?, extra_args, advertised_subnets })
+    let listen_subnets = subnet_filter(&cursor.get("listenSubnets").items());
+    Some(Etcd { ca: keys::authority(&cursor.get("ca"))?, extra_args, advertised_subnets, listen_subnets })
 }
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {

@@ -145,4 +145,6 @@ pub struct Etcd {
     pub extra_args: Args,
     /// Which of the node's addresses the other members use.
     pub advertised_subnets: SubnetFilter,
+    /// Which of them etcd listens on, besides loopback.
+    pub listen_subnets: SubnetFilter,
 }

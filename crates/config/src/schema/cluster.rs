@@ -51,7 +51,7 @@ pub(super) const CLUSTER: Field = record!(
         text_map("extraArgs"),
         text("subnet"),
         texts("advertisedSubnets"),
-        texts("listenSubnets").later(),
+        texts("listenSubnets"),
     )
     .on_control_planes(),
     record!("coreDNS", flag("disabled"), text("image")),
