@@ -5,6 +5,8 @@
 mod args;
 mod cluster;
 mod control_plane;
+mod firewall;
+mod host_services;
 mod install;
 mod machine;
 mod network;
@@ -64,6 +66,9 @@ fn config(documents: &Documents) -> Option<Config> {
     let cluster = cluster::cluster(&main.get("cluster"));
     let machine = machine::machine(&main.get("machine"), cluster.as_ref());
     let network = network::network(&main.get("machine"), documents);
+    let firewall = firewall::firewall(documents);
+    let host_dns = host_services::host_dns(&main.get("machine.features.hostDNS"));
+    let time = host_services::time_sync(&main.get("machine.time"), documents);
     let registries = registry::registries(&main.get("machine.registries"), documents);
     let control_plane = match machine_type? {
         MachineType::ControlPlane => Some(control_plane::control_plane(&main, cluster.as_ref())?),
@@ -73,7 +78,17 @@ fn config(documents: &Documents) -> Option<Config> {
         }
     };
     let kubernetes_enabled = documents.of_kind("KubernetesConfig").all(|it| it.get("enabled").boolean() != Some(false));
-    Some(Config { machine: machine?, network, registries, cluster: cluster?, control_plane, kubernetes_enabled })
+    Some(Config {
+        machine: machine?,
+        network,
+        firewall,
+        host_dns,
+        time,
+        registries,
+        cluster: cluster?,
+        control_plane,
+        kubernetes_enabled,
+    })
 }
 
 fn machine_type(cursor: &Cursor) -> Option<MachineType> {

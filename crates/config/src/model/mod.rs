@@ -3,6 +3,8 @@
 //! Defaults are applied and values are checked, so the code that reads this handles no bad input.
 
 mod cluster;
+mod firewall;
+mod host_services;
 mod image;
 mod machine;
 mod network;
@@ -11,6 +13,8 @@ mod registry;
 use std::collections::BTreeMap;
 
 pub use cluster::*;
+pub use firewall::*;
+pub use host_services::*;
 pub use image::*;
 pub use machine::*;
 pub use network::*;
@@ -26,6 +30,9 @@ pub type Object = serde_json::Map<String, serde_json::Value>;
 pub struct Config {
     pub machine: Machine,
     pub network: Network,
+    pub firewall: Firewall,
+    pub host_dns: HostDns,
+    pub time: TimeSync,
     pub registries: Registries,
     pub cluster: Cluster,
     /// `None` on a worker.

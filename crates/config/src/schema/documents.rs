@@ -1,7 +1,7 @@
 //! The kinds of document that a config may hold.
 
 use super::cluster::CLUSTER;
-use super::machine::{MACHINE, NO_EXTENSIONS, NO_TIME_SYNC, REGISTRY_AUTH, REGISTRY_TLS};
+use super::machine::{MACHINE, NO_EXTENSIONS, REGISTRY_AUTH, REGISTRY_TLS};
 use super::network::NO_MESH;
 use super::network::{BOND_MODES, BOND_SHARED, DHCP, LINK, NO_LINK, NO_VIP, WIREGUARD_PEER};
 use super::storage::{NO_VOLUME, VOLUME};
@@ -9,8 +9,6 @@ use super::{Field, Kind, Shape, choice, flag, key, number, port, record, records
 
 /// Of the documents that Talos does not know.
 pub const CORTEN_API_VERSION: &str = "corten/v1";
-
-const NO_FIREWALL: &str = "no traffic is filtered";
 
 /// The `v1alpha1` document, which alone has no `kind`.
 pub static MAIN: Kind = talos(record!(
@@ -41,7 +39,7 @@ pub static KINDS: &[Kind] = &[
     talos(document!("ResolverConfig", RESOLVER)),
     talos(document!("StaticHostConfig", &[text("name"), texts("hostnames")])),
     talos(document!("DHCPv6Config", DHCP).later()),
-    talos(document!("TimeSyncConfig", TIME_SYNC).later_so(NO_TIME_SYNC)),
+    talos(document!("TimeSyncConfig", TIME_SYNC)),
     talos(
         document!("LinkAliasConfig", &[text("name"), record!("selector", text("match"))])
             .later_so("no link gets the name"),
@@ -54,8 +52,8 @@ pub static KINDS: &[Kind] = &[
     talos(document!("EthernetConfig", ETHERNET).later()),
     talos(document!("Layer2VIPConfig", &[text("name"), text("link")]).later_so(NO_VIP)),
     talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken").secret()]).later_so(NO_VIP)),
-    talos(document!("NetworkDefaultActionConfig", &[DEFAULT_ACTION]).later_so(NO_FIREWALL)),
-    talos(document!("NetworkRuleConfig", NETWORK_RULE).later_so(NO_FIREWALL)),
+    talos(document!("NetworkDefaultActionConfig", &[DEFAULT_ACTION])),
+    talos(document!("NetworkRuleConfig", NETWORK_RULE)),
     talos(document!("KubeSpanEndpointsConfig", &[texts("extraAnnouncedEndpoints")]).refused(NO_MESH)),
     talos(document!("VolumeConfig", VOLUME).refused("the volume would have its default size and no encryption")),
     talos(document!("UserVolumeConfig", VOLUME, USER_VOLUME).refused(NO_VOLUME)),
@@ -135,7 +133,7 @@ const ETHERNET: &[Field] = &[
     texts("wakeOnLan"),
 ];
 
-const DEFAULT_ACTION: Field = choice("ingress", &["accept", "block"]).quiet("accept");
+const DEFAULT_ACTION: Field = choice("ingress", &["accept", "block"]);
 
 const NETWORK_RULE: &[Field] = &[
     text("name"),

@@ -4,7 +4,6 @@ use super::network::NETWORK;
 use super::storage::{DISKS, SYSTEM_DISK_ENCRYPTION};
 use super::{Field, Shape, choice, flag, key, key_pair, number, object, port, record, records, text, text_map, texts};
 
-pub(super) const NO_TIME_SYNC: &str = "the clock is not synchronised";
 pub(super) const NO_EXTENSIONS: &str = "Talos system extensions do not run on Corten";
 const UEFI_ONLY: &str = "Corten boots through UEFI and systemd-boot only";
 
@@ -31,7 +30,7 @@ pub(super) const MACHINE: Field = record!(
     )
     .later(),
     text_map("env").secret().later(),
-    record!("time", flag("disabled").quiet("true"), texts("servers"), text("bootTimeout")).later_so(NO_TIME_SYNC),
+    record!("time", flag("disabled"), texts("servers"), text("bootTimeout")),
     text_map("sysctls"),
     text_map("sysfs").later(),
     REGISTRIES,
@@ -123,8 +122,7 @@ const FEATURES: Field = record!(
     flag("apidCheckExtKeyUsage").quiet("true").never("a client certificate's usage is always checked"),
     flag("diskQuotaSupport").later(),
     record!("kubePrism", flag("enabled"), port("port")).later_so("nothing listens on the local port"),
-    record!("hostDNS", flag("enabled"), flag("forwardKubeDNSToHost"), flag("resolveMemberNames"))
-        .later_so("queries go straight to the name servers"),
+    record!("hostDNS", flag("enabled"), flag("forwardKubeDNSToHost"), flag("resolveMemberNames")),
     record!("imageCache", flag("localEnabled")).later(),
     text("nodeAddressSortAlgorithm").later(),
 );

@@ -90,7 +90,6 @@ fn a_key_warns_only_when_it_asks_for_something_that_is_not_done() {
     for (patch, path) in [
         ("persist: false", "persist"),
         ("machine: {install: {image: example.com/installer:v1}}", "machine.install.image"),
-        ("machine: {time: {servers: [a], disabled: false}}", "machine.time"),
         ("machine: {systemDiskEncryption: {state: {provider: luks2}}}", "machine.systemDiskEncryption"),
         (
             "machine: {network: {interfaces: [{interface: a, vip: {ip: 10.0.0.1}}]}}",
@@ -99,7 +98,6 @@ fn a_key_warns_only_when_it_asks_for_something_that_is_not_done() {
         ("cluster: {discovery: {enabled: true}}", "cluster.discovery"),
         ("cluster: {etcd: {image: example.com/etcd:v3}}", "cluster.etcd.image"),
         ("cluster: {controlPlane: {endpoint: 'https://10.100.0.1:6443'}}", "cluster.controlPlane.endpoint"),
-        ("{apiVersion: v1alpha1, kind: NetworkDefaultActionConfig, ingress: block}", "NetworkDefaultActionConfig"),
     ] {
         assert_eq!(warned(patch), [path]);
     }
