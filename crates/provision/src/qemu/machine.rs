@@ -19,6 +19,9 @@ const FIRMWARE: [(&str, &str); 3] = [
     ("/usr/share/edk2/x64/OVMF_CODE.4m.fd", "/usr/share/edk2/x64/OVMF_VARS.4m.fd"),
 ];
 
+/// x86-64-v2 from AMD. On an Intel model the kernel isolates its page tables, and each system call flushes QEMU's TLB.
+const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt";
+
 pub(super) struct Firmware {
     code: &'static str,
     pub variables: &'static str,
@@ -85,7 +88,7 @@ pub(crate) fn become_node(cluster: &Cluster, node: &Node) -> Result<()> {
     qemu.set("-name", &node.name);
     qemu.set("-uuid", uuid::Uuid::from_u64_pair(record.id.into(), node.cluster_address.to_bits().into()).to_string());
     qemu.set("-machine", "q35,smm=off,sata=off,usb=off,vmport=off");
-    let (accelerator, cpu) = if has_kvm() { ("kvm", "host") } else { ("tcg,thread=multi,tb-size=1024", "Nehalem") };
+    let (accelerator, cpu) = if has_kvm() { ("kvm", "host") } else { ("tcg,thread=multi,tb-size=1024", EMULATED_CPU) };
     qemu.set("-accel", accelerator);
     qemu.set("-cpu", cpu);
     qemu.set("-smp", record.hardware.cpus.to_string());
