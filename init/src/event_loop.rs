@@ -89,7 +89,7 @@ impl<'a> EventLoop<'a> {
             }
             // Reaping comes first, so that the last request of a dead machined is read before a restart.
             self.handle_signals();
-            self.handle_requests();
+            self.handle_requests(watchdog);
             if self.buttons.was_pressed() {
                 self.power_off("the power button was pressed");
             }
@@ -151,18 +151,19 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    fn handle_requests(&mut self) {
+    fn handle_requests(&mut self, watchdog: &mut Watchdog) {
         let mut datagram = [0; 1024];
         while let Ok(length) = self.requests.recv(&mut datagram) {
-            if let Err(error) = self.handle_request(&datagram[..length]) {
+            if let Err(error) = self.handle_request(&datagram[..length], watchdog) {
                 console::error(format_args!("a request failed: {error:#}"));
             }
         }
     }
 
-    fn handle_request(&mut self, datagram: &[u8]) -> Result<()> {
+    fn handle_request(&mut self, datagram: &[u8], watchdog: &mut Watchdog) -> Result<()> {
         match InitRequest::decode(datagram)? {
             InitRequest::KeepPipe { name } => self.launcher.keep_pipe(name)?,
+            InitRequest::Watchdog(setting) => watchdog.set(setting),
             InitRequest::EndTrial => {
                 self.schedule.end_trial();
                 self.trial.pass();

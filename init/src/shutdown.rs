@@ -26,7 +26,7 @@ pub fn finish(action: PowerAction, mut watchdog: Watchdog) -> ExitCode {
         PowerAction::PowerOff => ("powering off", RebootMode::RB_POWER_OFF, 0),
     };
     console::info(format_args!("{verb}"));
-    watchdog.feed();
+    watchdog.allow_for_shutdown();
     if !end_all(&[Signal::SIGTERM, Signal::SIGCONT]) && !end_all(&[Signal::SIGKILL]) {
         console::error(format_args!("some processes are stuck in the kernel"));
     }

@@ -1,4 +1,5 @@
-//! A new slot's one try. init notes how far it got and why it ended, since machined may never run.
+//! The one try of a new slot, or of new kernel arguments.
+//! init notes how far it got and why it ended, since machined may never run.
 //!
 //! The boot loader has already spent the try, so any reboot before the blessing falls back.
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use corten_disk::block::BlockDisk;
 use corten_disk::slots::{Cause, Slot, Slots};
+use corten_node::cmdline;
 
 use crate::console;
 
@@ -30,6 +32,10 @@ impl Trial {
     /// Finds out whether a boot of this slot is a trial.
     pub fn begin(&mut self, disk: &BlockDisk, slot: Slot) {
         match open(disk, slot).and_then(|mut slots| Ok(slots.begin_trial()?)) {
+            Ok(None) if cmdline::is_on_trial() => {
+                console::info(format_args!("new kernel arguments are on trial"));
+                self.0 = Some(Started { disk: disk.clone(), slot, health_timeout: cmdline::TRIAL_TIMEOUT });
+            }
             Ok(None) => {}
             Ok(Some(upgrade)) => {
                 console::info(format_args!("{} in slot {slot} is on trial", upgrade.to));
@@ -52,7 +58,7 @@ impl Trial {
     /// Records the reason, unless machined has given one. Tells whether there was a trial to fail.
     pub fn fail(&mut self, cause: Cause, reason: &str) -> bool {
         let Some(Started { disk, slot, .. }) = self.0.take() else { return false };
-        console::error(format_args!("the trial is over, and the old slot boots next: {reason}"));
+        console::error(format_args!("the trial is over, and what ran before boots next: {reason}"));
         if let Err(error) = open(&disk, slot).and_then(|mut slots| Ok(slots.amend(|it| it.blame(cause, reason))?)) {
             console::error(format_args!("recording that: {error:#}"));
         }

@@ -53,12 +53,12 @@ fn nothing_is_written_when_a_file_is_in_the_way_or_an_option_is_bad() {
 fn patches_reach_their_machine_type_and_validate_weighs_the_result() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    fs::write(folder.join("debug.yaml"), "debug: true").unwrap();
+    fs::write(folder.join("unused.yaml"), "persist: false").unwrap();
     fs::write(folder.join("diskless.yaml"), "machine: {install: {$patch: delete}}").unwrap();
-    osctl(folder, &format!("{GENERATE} --config-patch-worker @debug.yaml")).unwrap();
+    osctl(folder, &format!("{GENERATE} --config-patch-worker @unused.yaml")).unwrap();
     osctl(folder, "validate -c controlplane.yaml --strict").unwrap();
     osctl(folder, "validate -c worker.yaml").unwrap();
-    assert!(osctl(folder, "validate -c worker.yaml --strict").unwrap_err().contains("debug: has no effect"));
+    assert!(osctl(folder, "validate -c worker.yaml --strict").unwrap_err().contains("persist: has no effect"));
     assert!(osctl(folder, "machineconfig patch worker.yaml -p diskless.yaml").unwrap_err().contains("@diskless.yaml"));
     osctl(folder, "machineconfig patch worker.yaml -p @diskless.yaml -o worker.yaml").unwrap();
     osctl(folder, "validate -c worker.yaml -m cloud").unwrap();

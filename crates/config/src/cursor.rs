@@ -53,6 +53,16 @@ impl<'a> Cursor<'a> {
         result.map_err(|message| self.error(message)).ok()
     }
 
+    /// For what an earlier release stored unchecked. In a stored config a fault drops this value, and not the config.
+    pub fn alone<T>(&self, read: impl FnOnce(&Self) -> Option<T>) -> Option<T> {
+        self.report.alone(|| read(self))
+    }
+
+    /// Like [`Self::list`], with each item read [`Self::alone`].
+    pub fn each_alone<T>(&self, read: impl Fn(&Self) -> Option<T>) -> Vec<T> {
+        self.items().iter().filter_map(|item| item.alone(|item| read(item.required()))).collect()
+    }
+
     pub fn required(&self) -> &Self {
         if !self.is_set() && !self.orphaned {
             self.error("a value is required");

@@ -5,6 +5,7 @@ use std::fmt;
 
 /// Errors or warnings past this many are left out.
 const MAX_DIAGNOSTICS: usize = 100;
+const PASSED_OVER: &str = "is passed over";
 
 /// A place in a file, counted from 1. The default, 0, is no place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +20,13 @@ pub struct Diagnostic {
     /// Such as `machine.network.interfaces[0].mtu`. Outside `v1alpha1` it starts with the document's kind.
     pub path: String,
     pub message: String,
+}
+
+impl Diagnostic {
+    /// Whether this warning about a stored config would be an error in a new one.
+    pub fn is_passed_over(&self) -> bool {
+        self.message.starts_with(PASSED_OVER)
+    }
 }
 
 impl fmt::Display for Diagnostic {
@@ -56,9 +64,30 @@ impl std::error::Error for Errors {}
 pub(crate) struct Report {
     errors: RefCell<Vec<Diagnostic>>,
     warnings: RefCell<Vec<Diagnostic>>,
+    /// The config was accepted once, perhaps by a release that checked less.
+    is_stored: bool,
 }
 
 impl Report {
+    pub fn of_stored_config() -> Self {
+        Self { is_stored: true, ..Self::default() }
+    }
+
+    /// See [`crate::cursor::Cursor::alone`].
+    pub fn alone<T>(&self, read: impl FnOnce() -> Option<T>) -> Option<T> {
+        if !self.is_stored {
+            return read();
+        }
+        let earlier = self.errors.take();
+        let value = read();
+        let faults = self.errors.replace(earlier);
+        let value = value.filter(|_| faults.is_empty());
+        for fault in faults {
+            self.warn(Diagnostic { message: format!("{PASSED_OVER}: {}", fault.message), ..fault });
+        }
+        value
+    }
+
     pub fn error(&self, diagnostic: Diagnostic) {
         add(&mut self.errors.borrow_mut(), diagnostic);
     }

@@ -20,7 +20,7 @@ mod yaml;
 pub use diagnostic::{Diagnostic, Errors, Position};
 pub use document::{KUBERNETES_OFF, Split, split};
 pub use generate::{DEFAULT_INSTALL_DISK, DEFAULT_KUBERNETES_VERSION, GenerateOptions, generate};
-pub use lower::{Parsed, parse, parse_endpoint};
+pub use lower::{Parsed, manifest_objects, parse, parse_endpoint, parse_stored};
 pub use model::*;
 pub use patch::{Patch, patch, set_image};
 pub use secrets::SecretsBundle;

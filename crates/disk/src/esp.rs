@@ -88,9 +88,8 @@ pub(crate) fn write<V: Read + Write + Seek>(
     repair_folders(volume)
 }
 
-/// fatfs 0.3 puts a long name before `.` and `..`, and on FAT32 points `..` at the root's cluster.
-/// The format wants them to be the first two entries, and 0 to mean the root.
-fn repair_folders<V: Read + Write + Seek>(volume: &mut V) -> io::Result<()> {
+/// Where the first of [`FOLDERS`] lies. They were made first, so their clusters follow the root.
+fn first_folder<V: Read + Seek>(volume: &mut V) -> io::Result<u64> {
     let mut boot = [0; 48];
     read_at(volume, 0, &mut boot)?;
     let field = |at: usize, width: usize| boot[at..at + width].iter().rfold(0, |sum, byte| sum << 8 | u64::from(*byte));
@@ -98,24 +97,41 @@ fn repair_folders<V: Read + Write + Seek>(volume: &mut V) -> io::Result<()> {
     let is_fat32 = root_entries == 0;
     let fat_sectors = if is_fat32 { field(36, 4) } else { field(22, 2) };
     let root_size = if is_fat32 { u64::from(CLUSTER) } else { root_entries * 32 };
-    // The folders were made first, so their clusters follow the root.
-    let first = (reserved + fats * fat_sectors) * sector_size + root_size;
-    for (index, folder) in (0..).zip(FOLDERS) {
-        let offset = first + index * u64::from(CLUSTER);
-        let mut entries = [[0; 32]; 4];
-        read_at(volume, offset, entries.as_flattened_mut())?;
-        let [_, dot, _, mut dot_dot] = entries;
-        if !dot.starts_with(b". ") || !dot_dot.starts_with(b".. ") {
-            return Err(io::Error::other(format!("the FAT folder {folder} is not laid out as expected")));
-        }
-        if !folder.contains('/') {
-            dot_dot[26..28].fill(0);
-        }
-        let mut deleted = [0; 32];
-        deleted[0] = 0xe5;
-        write_at(volume, offset, [dot, dot_dot, deleted, deleted].as_flattened())?;
+    Ok((reserved + fats * fat_sectors) * sector_size + root_size)
+}
+
+fn repair_folders<V: Read + Write + Seek>(volume: &mut V) -> io::Result<()> {
+    let first = first_folder(volume)?;
+    (0..).zip(FOLDERS).try_for_each(|(index, folder)| repair_folder(volume, first + index * u64::from(CLUSTER), folder))
+}
+
+/// For a folder just made in `EFI/corten`, on FAT32. `name` has up to eight capitals and digits.
+pub(crate) fn repair_new_folder<V: Read + Write + Seek>(volume: &mut V, name: &str) -> io::Result<()> {
+    let first = first_folder(volume)?;
+    let mut entries = [[0; 32]; CLUSTER as usize / 32];
+    read_at(volume, first + 2 * u64::from(CLUSTER), entries.as_flattened_mut())?;
+    let entry = entries.iter().find(|entry| entry.starts_with(format!("{name:11}").as_bytes()));
+    let cluster = entry.map(|entry| u32::from_le_bytes([entry[26], entry[27], entry[20], entry[21]]));
+    // Clusters count from 2, which is the root's.
+    let index = cluster.and_then(|cluster| cluster.checked_sub(3)).ok_or(io::ErrorKind::NotFound)?;
+    repair_folder(volume, first + u64::from(index) * u64::from(CLUSTER), &format!("{}/{name}", FOLDERS[2]))
+}
+
+/// fatfs 0.3 puts a long name before `.` and `..`, and on FAT32 points `..` at the root's cluster.
+/// The format wants them to be the first two entries, and 0 to mean the root.
+fn repair_folder<V: Read + Write + Seek>(volume: &mut V, offset: u64, folder: &str) -> io::Result<()> {
+    let mut entries = [[0; 32]; 4];
+    read_at(volume, offset, entries.as_flattened_mut())?;
+    let [_, dot, _, mut dot_dot] = entries;
+    if !dot.starts_with(b". ") || !dot_dot.starts_with(b".. ") {
+        return Err(io::Error::other(format!("the FAT folder {folder} is not laid out as expected")));
     }
-    Ok(())
+    if !folder.contains('/') {
+        dot_dot[26..28].fill(0);
+    }
+    let mut deleted = [0; 32];
+    deleted[0] = 0xe5;
+    write_at(volume, offset, [dot, dot_dot, deleted, deleted].as_flattened())
 }
 
 pub(crate) fn verify(volume: &mut (impl Read + Write + Seek), boot_loader: &[u8], uki: &[u8]) -> Result<()> {

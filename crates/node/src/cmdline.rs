@@ -6,6 +6,15 @@ pub const SANDBOX_ENV: &str = "CORTEN_CMDLINE";
 /// An address that is forwarded to this node from outside, for its certificates to name.
 pub const EXTERNAL_ADDRESS: &str = "corten.external_address";
 
+/// Marks the one boot that tries new arguments.
+pub const TRIAL: &str = "corten.trial=arguments";
+/// How long that boot has to bring up the API.
+pub const TRIAL_TIMEOUT: std::time::Duration = std::time::Duration::from_mins(5);
+
+pub fn is_on_trial() -> bool {
+    read().is_ok_and(|arguments| arguments.split_whitespace().any(|word| word == TRIAL))
+}
+
 /// The arguments that this node was started with.
 pub fn read() -> std::io::Result<String> {
     if crate::in_sandbox() {

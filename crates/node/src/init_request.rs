@@ -13,6 +13,13 @@ pub enum PowerAction {
     PowerOff,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WatchdogSetting {
+    /// The N of `/dev/watchdogN`.
+    pub number: u8,
+    pub timeout_seconds: i32,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum InitRequest {
     /// Hold this FIFO of [`crate::paths::LOG_PIPES`] open, so its content outlives machined.
@@ -22,6 +29,8 @@ pub enum InitRequest {
     Power { action: PowerAction, within_seconds: u32 },
     /// The running slot is blessed, or was never on trial: no deadline holds for it.
     EndTrial,
+    /// Feed this watchdog from now on. `None` means the default.
+    Watchdog(Option<WatchdogSetting>),
 }
 
 impl InitRequest {

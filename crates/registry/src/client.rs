@@ -7,8 +7,10 @@ use anyhow::{Context, Result, bail};
 use corten_config::{ImageRef, Registries, RegistryAuth, RegistryEndpoint, RegistryTls};
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, Method, Response, StatusCode};
+use ureq::config::ConfigBuilder;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
-use ureq::{Agent, AsSendBody, Body, ResponseExt};
+use ureq::typestate::AgentScope;
+use ureq::{Agent, AsSendBody, Body, Proxy, ResponseExt};
 use url::Url;
 
 use crate::auth;
@@ -33,14 +35,7 @@ pub struct Client {
 impl Client {
     /// `actions` is what to ask a token service for, such as `pull`.
     pub fn new(registries: &Registries, endpoint: &RegistryEndpoint, image: &ImageRef, actions: &str) -> Result<Self> {
-        let config = Agent::config_builder()
-            .tls_config(tls(registries, endpoint.tls.unwrap_or(&RegistryTls::default()))?)
-            .http_status_as_error(false)
-            .user_agent("corten")
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(STALL_TIMEOUT))
-            .timeout_per_write(Some(STALL_TIMEOUT));
+        let config = settings(registries, &endpoint.api, endpoint.tls.unwrap_or(&RegistryTls::default()))?;
         Ok(Self {
             agent: config.build().into(),
             repository: format!("{}{}/", endpoint.api, image.path()).parse()?,
@@ -87,6 +82,22 @@ impl Client {
         self.authorization = Some(login.answer(&self.agent, challenge.to_str()?)?);
         attempt(&self.authorization)
     }
+}
+
+/// For calls to the host of `url`.
+pub fn settings(registries: &Registries, url: &Url, own: &RegistryTls) -> Result<ConfigBuilder<AgentScope>> {
+    let config = Agent::config_builder()
+        .tls_config(tls(registries, own)?)
+        .http_status_as_error(false)
+        .user_agent("corten")
+        .timeout_resolve(Some(CONNECT_TIMEOUT))
+        .timeout_connect(Some(CONNECT_TIMEOUT))
+        .timeout_per_read(Some(STALL_TIMEOUT))
+        .timeout_per_write(Some(STALL_TIMEOUT));
+    Ok(match registries.proxies.for_url(url) {
+        Some(proxy) => config.proxy(Some(Proxy::new(proxy.expose()).context("reading the proxy in machine.env")?)),
+        None => config,
+    })
 }
 
 fn tls(registries: &Registries, own: &RegistryTls) -> Result<TlsConfig> {

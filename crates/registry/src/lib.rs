@@ -1,13 +1,15 @@
-//! Upgrade files in an OCI registry. Every call blocks.
+//! Upgrade files in an OCI registry, and plain downloads. Every call blocks.
 //!
 //! The artifact has one layer, which is the whole file, so a node fetches the chunks that it lacks as byte ranges.
 //! Nothing from a registry is trusted: the file's signature and hashes decide.
 
 mod auth;
 mod client;
+mod download;
 mod pull;
 mod push;
 
+pub use download::download;
 pub use pull::Remote;
 pub use push::push;
 

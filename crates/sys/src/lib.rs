@@ -8,5 +8,6 @@ pub mod device_filter;
 pub mod device_mapper;
 pub mod discard;
 pub mod loop_device;
+pub mod mount;
 pub mod partition;
 pub mod watchdog;

@@ -6,6 +6,7 @@ mod bundled;
 mod client;
 mod component;
 mod import;
+mod overrides;
 mod registries;
 mod service;
 

@@ -6,7 +6,6 @@ use corten_node::accounts;
 use corten_pki::San;
 use serde_json::{Value, json};
 
-use super::components::environment;
 use super::credentials::{ca_file, client_request, endpoint_text, own_endpoint, server_file};
 use crate::containers::Component;
 use crate::etcd;
@@ -80,7 +79,6 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
         .set("profiling", false)
         .set("anonymous-auth", false)
         .set("client-ca-file", &ca)
-        .set("authorization-mode", "Node,RBAC")
         .set("allow-privileged", true)
         .set("enable-admission-plugins", "NodeRestriction")
         .set("admission-control-config-file", folder.json("admission.json", admission(control_plane))?)
@@ -121,12 +119,19 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
         // Open watches would otherwise hold a stop until it is killed.
         .set("shutdown-watch-termination-grace-period", "2s")
         .set("shutdown-send-retry-after", true);
+    let authorizers = &control_plane.api_server.authorizers;
+    if !authorizers.is_empty() {
+        let (version, kind) = ("apiserver.config.k8s.io/v1", "AuthorizationConfiguration");
+        let settings = json!({ "apiVersion": version, "kind": kind, "authorizers": authorizers });
+        flags.set("authorization-config", folder.json("authorization.json", settings)?);
+    } else if !control_plane.api_server.extra_args.contains_key("authorization-config") {
+        flags.set("authorization-mode", "Node,RBAC");
+    }
 
     let low_port = [caps::Capability::CAP_NET_BIND_SERVICE];
     let capabilities = if cluster.local_api_server_port < 1024 { &low_port[..] } else { &[] };
     let mut program = Program::new(binary, Privileges::of(accounts::API_SERVER, capabilities), 384);
     program.args = flags.with_extra(&control_plane.api_server.extra_args);
-    program.env = environment(&control_plane.api_server.env);
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: own_endpoint(node)?, path: "/readyz" };
     Ok(Service { stop_timeout: STOP_TIMEOUT, ..Service::new(program, probe).needs(etcd::SERVICE) })

@@ -1,19 +1,13 @@
 //! Publishes the spec of each Kubernetes component.
 
-use std::collections::BTreeMap;
-
 use anyhow::Context;
-use corten_pki::Secret;
 
-use super::{KubernetesNode, api_server, controllers, kubelet};
+use super::{KubernetesNode, api_server, controllers, extras, kubelet};
 use crate::containers::{BundledImageStatus, Component, ComponentBinary, DefaultVersions};
 use crate::facts::{NoFacts, NodeFacts, bundle, kubernetes_config};
+use crate::host::HostFiles;
 use crate::runtime::{Controller, Pass, Store, Wiring};
 use crate::services::{ServiceSpec, ServiceStatus};
-
-pub fn environment(env: &BTreeMap<String, Secret>) -> BTreeMap<String, String> {
-    env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect()
-}
 
 fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result<ServiceSpec> {
     let bundle = bundle()?;
@@ -52,23 +46,27 @@ impl Controller for Components {
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ComponentBinary>().input::<BundledImageStatus>().input::<KubernetesNode>();
         wiring.input::<crate::etcd::Membership>().input::<crate::etcd::Interruption>();
-        wiring.output::<ServiceSpec>();
+        wiring.input::<HostFiles>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
         let (active, node) = (kubernetes_config(pass), NodeFacts::gather(pass));
         for component in Component::ALL {
-            let spec = match &node {
+            let mut spec = match &node {
                 _ if !active.as_ref().is_some_and(|active| component.is_enabled(&active.config)) => ServiceSpec::Off,
                 _ if crate::etcd::Interruption::stops(pass, component.name()) => ServiceSpec::Off,
                 Err(NoFacts::Off) => ServiceSpec::Off,
                 Err(NoFacts::Waiting(reason)) => ServiceSpec::waiting(*reason),
+                Ok(node) if !HostFiles::are_written(pass, node.config()) => ServiceSpec::waiting("the config's files"),
                 Ok(node) => spec(component, node, pass).unwrap_or_else(|error| {
                     let waiting = ServiceSpec::waiting(format!("a usable setup: {error:#}"));
                     pass.failed(component.name(), error);
                     waiting
                 }),
             };
+            if let (ServiceSpec::Running(service), Ok(node)) = (&mut spec, &node) {
+                extras::add_to(&mut service.program, component, node.config());
+            }
             pass.put(component.name(), spec);
         }
         Ok(())

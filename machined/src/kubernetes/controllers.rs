@@ -1,8 +1,8 @@
 //! The components that only act on what the API server tells them.
 
 use corten_node::accounts::{self, Account};
+use serde_json::json;
 
-use super::components::environment;
 use super::credentials::{
     ca_file, client_request, kubeconfig_file, local_kubeconfig_file, own_endpoint, proxy_request, server_file,
 };
@@ -44,7 +44,6 @@ fn controller(
 
     let mut program = Program::new(binary, Privileges::of(account, &[]), 64);
     program.args = flags.with_extra(&settings.extra_args);
-    program.env = environment(&settings.env);
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: Endpoint { port, ..own_endpoint(node)? }, path: "/healthz" };
     Ok(Service::new(program, probe).needs(Component::ApiServer.name()))
@@ -72,13 +71,27 @@ pub fn controller_manager(node: &ControlPlaneFacts, binary: String) -> anyhow::R
             // At the default of 20 a second, making each controller's account delays the first pod.
             .set("kube-api-qps", 100)
             .set("kube-api-burst", 200);
+        if cluster.external_cloud_provider {
+            flags.set("cloud-provider", "external");
+        }
         Ok(())
     })
 }
 
 pub fn scheduler(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Service> {
-    controller(node, binary, &node.control_plane.scheduler, accounts::SCHEDULER, SCHEDULER_PORT, |flags, _| {
+    controller(node, binary, &node.control_plane.scheduler, accounts::SCHEDULER, SCHEDULER_PORT, |flags, folder| {
         flags.set("authentication-tolerate-lookup-failure", false);
+        if let Some(own) = &node.control_plane.scheduler_config {
+            // Beside a file of settings, the scheduler passes over the flags for these two.
+            let mut settings = json!({
+                "apiVersion": "kubescheduler.config.k8s.io/v1",
+                "kind": "KubeSchedulerConfiguration",
+                "clientConnection": { "kubeconfig": folder.path("kubeconfig") },
+                "enableProfiling": false,
+            });
+            json_patch::merge(&mut settings, &json!(own));
+            flags.set("config", folder.json("config.json", settings)?);
+        }
         Ok(())
     })
 }

@@ -1,4 +1,7 @@
+use std::path::Path;
+
 use anyhow::ensure;
+use corten_config::Config;
 use corten_node::accounts;
 use serde_json::{Value, json};
 
@@ -6,6 +9,7 @@ use super::credentials::{ca_file, kubeconfig_file, kubelet_request, server_file}
 use super::node_metadata::wanted_taints;
 use crate::containers::{self, Component};
 use crate::facts::NodeFacts;
+use crate::host::{credential_provider_folder, static_pod_folder};
 use crate::http::Endpoint;
 use crate::services::{Flags, Privileges, Probe, Program, Service, ServiceFolder};
 
@@ -31,9 +35,14 @@ fn settings(node: &NodeFacts, ca: &str, server: &str) -> Value {
         "failSwapOn": false,
         "serializeImagePulls": false,
         "makeIPTablesUtilChains": false,
+        "staticPodPath": static_pod_folder(node.config()),
     });
-    if !kubelet.disable_manifests_directory {
-        settings["staticPodPath"] = json!("/etc/kubernetes/manifests");
+    if kubelet.skip_node_registration {
+        // With no API server to ask who may do what, it takes calls from this host alone.
+        let (authentication, authorization) =
+            (json!({ "webhook": { "enabled": false } }), json!({ "mode": "AlwaysAllow" }));
+        let alone = json!({ "address": "127.0.0.1", "authentication": authentication, "authorization": authorization, "serverTLSBootstrap": false });
+        json_patch::merge(&mut settings, &alone);
     }
     if corten_node::in_sandbox() {
         // The disk and the cgroups are the host's. A share of a large disk says nothing about the node.
@@ -45,6 +54,22 @@ fn settings(node: &NodeFacts, ca: &str, server: &str) -> Value {
     }
     json_patch::merge(&mut settings, &Value::Object(kubelet.extra_config.clone()));
     settings
+}
+
+/// The kubelet would not start without one of these programs, and it takes a kubelet to install one.
+pub fn missing_credential_providers(config: &Config) -> Vec<&str> {
+    let providers = config.machine.kubelet.credential_providers.iter().filter_map(|it| it.get("providers")?.as_array());
+    let names = providers.flatten().filter_map(|provider| provider["name"].as_str());
+    names.filter(|name| !Path::new(credential_provider_folder(config)).join(name).is_file()).collect()
+}
+
+/// Those that can run, if any can.
+fn credential_providers(config: &Config) -> Option<Value> {
+    let mut settings = json!({ "apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig" });
+    json_patch::merge(&mut settings, &json!(config.machine.kubelet.credential_providers.as_ref()?));
+    let (missing, providers) = (missing_credential_providers(config), settings["providers"].as_array_mut()?);
+    providers.retain(|provider| !missing.iter().any(|name| provider["name"] == *name));
+    (!providers.is_empty()).then_some(settings)
 }
 
 pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
@@ -64,10 +89,20 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
 
     let mut flags = Flags::default();
     flags
-        .set("config", folder.json("config.json", settings(node, &ca, &server))?)
+        .set("config", folder.json_but("config.json", settings(node, &ca, &server), "registerWithTaints")?)
         .set("kubeconfig", kubeconfig_file(&mut folder, node, &kubelet_request(&node.name))?)
         .set("hostname-override", &node.name)
         .set_list("node-ip", addresses);
+    if kubelet.skip_node_registration {
+        flags.set("kubeconfig", "");
+    } else if cluster.external_cloud_provider {
+        flags.set("cloud-provider", "external");
+    }
+    if let Some(providers) = credential_providers(node.config()) {
+        flags
+            .set("image-credential-provider-config", folder.json("credential-providers.json", providers)?)
+            .set("image-credential-provider-bin-dir", credential_provider_folder(node.config()));
+    }
 
     let mut program = Program::new(binary, Privileges::Root, 96);
     program.args = flags.with_extra(&kubelet.extra_args);

@@ -42,17 +42,34 @@ fn path(object: &Value) -> String {
     format!("/{root}/{version}{namespace}/{kind}s/{name}")
 }
 
-async fn ensure(client: &mut Client, mut object: Value, is_wanted: bool) -> anyhow::Result<()> {
-    let (path, digest) = (path(&object), hex::encode(Sha256::digest(object.to_string())));
-    let current = client.get(&path).await?;
-    match current.as_ref().and_then(|current| current["metadata"]["annotations"][DIGEST].as_str()) {
-        Some(_) if !is_wanted => client.delete(&path).await,
-        written if is_wanted && written != Some(&digest) => {
+/// What to do with an object that exists and that no node wrote.
+#[derive(PartialEq)]
+pub enum Foreign {
+    TakeOver,
+    /// It may be newer than the config's copy.
+    Leave,
+}
+
+fn written_digest(object: &Value) -> Option<&str> {
+    object["metadata"]["annotations"][DIGEST].as_str()
+}
+
+pub async fn ensure(client: &mut Client, path: &str, mut object: Value, foreign: Foreign) -> anyhow::Result<()> {
+    let digest = hex::encode(Sha256::digest(object.to_string()));
+    match client.get(path).await?.as_ref().map(written_digest) {
+        Some(Some(written)) if written == digest => {}
+        Some(None) if foreign == Foreign::Leave => tracing::info!("{path} is not from a config, and stays as it is"),
+        _ => {
             object["metadata"]["annotations"][DIGEST] = json!(digest);
-            client.apply(&path, &object).await
+            client.apply(path, &object).await?;
         }
-        _ => Ok(()),
     }
+    Ok(())
+}
+
+async fn remove(client: &mut Client, path: &str) -> anyhow::Result<()> {
+    let is_ours = client.get(path).await?.as_ref().and_then(written_digest).is_some();
+    if is_ours { client.delete(path).await } else { Ok(()) }
 }
 
 #[derive(Clone, PartialEq)]
@@ -104,7 +121,11 @@ impl Controller for Manifests {
         self.done = Some((work.clone(), Instant::now()));
         for (object, is_wanted) in work.objects {
             let path = path(&object);
-            if let Err(error) = ensure(&mut client, object, is_wanted).await {
+            let outcome = match is_wanted {
+                true => ensure(&mut client, &path, object, Foreign::TakeOver).await,
+                false => remove(&mut client, &path).await,
+            };
+            if let Err(error) = outcome {
                 self.done = None;
                 pass.failed(path, error);
             }

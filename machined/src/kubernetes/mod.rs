@@ -3,10 +3,12 @@
 mod api_server;
 mod client;
 mod components;
+mod config_manifests;
 mod controllers;
 mod credentials;
 mod dns;
 mod drain;
+mod extras;
 mod kubelet;
 mod manifests;
 mod node;
@@ -18,6 +20,8 @@ mod upgrade_plan;
 pub use credentials::{admin_kubeconfig, kubelet_request};
 pub use dns::check_cluster_dns;
 pub use drain::drain;
+pub use extras::environment;
+pub use kubelet::missing_credential_providers;
 pub use node::KubernetesNode;
 pub use upgrade::{Report, Upgrade};
 
@@ -30,5 +34,6 @@ pub fn spawn(runtime: &Runtime, supervisor: SupervisorHandle) {
     runtime.spawn(node_metadata::NodeMetadata);
     runtime.spawn(drain::Uncordon);
     runtime.spawn(manifests::Manifests::default());
+    runtime.spawn(config_manifests::ConfigManifests::default());
     runtime.spawn(pod_network::PodNetwork::default());
 }

@@ -14,7 +14,7 @@ pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest};
 pub use power::{Power, PowerOperation};
 pub use reset::Reset;
 pub use status::{MachineStatus, Stage};
-pub use stored::{drop_config_for, keep_config_for, load, staged_documents};
+pub use stored::{drop_config_for, keep_config_for, load, saved_documents, staged_documents};
 
 use crate::runtime::Runtime;
 

@@ -150,6 +150,9 @@ impl Power {
         }
         if !operation.forced {
             step("leading etcd", HAND_OVER_DEADLINE, crate::etcd::hand_over(&self.store)).await;
+            if operation.reset.is_none() {
+                crate::upgrade::prepare_kernel_arguments().await;
+            }
             self.stop_pods_and_services().await;
         }
         if let Some(Reset { wipe, .. }) = operation.reset.clone()

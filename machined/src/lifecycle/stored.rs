@@ -9,6 +9,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use corten_config::Parsed;
 use corten_disk::slots::Slot;
 use corten_node::paths;
 use corten_pki::{Certificate, CertificateAuthority, PrivateKey};
@@ -96,7 +97,7 @@ impl StoredConfig {
 
     /// Whether going back to the slot's kept config would harm a cluster that has run this one.
     fn outdates(&self, slot: Slot) -> Option<bool> {
-        let parse = |stored: &Self| Some(corten_config::parse(stored.documents.as_bytes()).ok()?.config);
+        let parse = |stored: &Self| Some(corten_config::parse_stored(stored.documents.as_bytes()).ok()?.config);
         let (kept, new) = (parse(&Self::read(&kept_path(slot)).ok()??)?, parse(self)?);
         let defaults = DefaultVersions::load().ok()?;
         Some(change::check_cluster(&new, &kept).and(change::check_api_server(&new, &kept, &defaults)).is_err())
@@ -115,14 +116,18 @@ impl StoredConfig {
     }
 
     fn is_readable(&self) -> bool {
-        self.trust().is_ok() && corten_config::parse(self.documents.as_bytes()).is_ok()
+        self.trust().is_ok() && corten_config::parse_stored(self.documents.as_bytes()).is_ok()
     }
 
     /// Hands it to the controllers.
     pub fn publish(&self, store: &Store) -> anyhow::Result<()> {
         store.put(ApiTrust::ID, self.trust()?);
         let bytes = self.documents.as_bytes();
-        let config = corten_config::parse(bytes).context("it is not valid; apply a corrected one")?.config;
+        let Parsed { config, warnings } =
+            corten_config::parse_stored(bytes).context("it is not valid; apply a corrected one")?;
+        for warning in warnings.iter().filter(|warning| warning.is_passed_over()) {
+            tracing::warn!("in the stored config, {warning}");
+        }
         store.put(MachineConfig::ID, MachineConfig { config, documents: corten_config::split(bytes)? });
         if self.is_kept {
             let reason = "a config that this release can read; it runs the one from before it was last left".to_owned();
@@ -173,6 +178,11 @@ fn choose(saved: &Path, kept: Option<&Path>) -> anyhow::Result<Option<StoredConf
         (_, Some(kept)) => Some(StoredConfig { is_kept: true, ..kept }),
         (saved, None) => saved?,
     })
+}
+
+/// What the next boot runs with.
+pub fn saved_documents() -> anyhow::Result<Option<String>> {
+    Ok(StoredConfig::read(&saved_path())?.map(|saved| saved.documents))
 }
 
 /// What the next boot runs with, if that is another config than this one's.

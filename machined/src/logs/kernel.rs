@@ -22,15 +22,31 @@ pub struct KernelLog {
     follow: bool,
 }
 
-/// A record is `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`, and further lines that we leave out.
-fn render(record: &str, booted: SystemTime) -> Option<String> {
-    let (header, text) = record.lines().next()?.split_once(';')?;
-    let mut header = header.split(',');
-    let priority: usize = header.next()?.parse().ok()?;
-    let since_boot = Duration::from_micros(header.nth(1)?.parse().ok()?);
-    let time = jiff::Timestamp::try_from(booted.checked_add(since_boot)?).ok()?;
-    let facility = FACILITIES.get(priority / 8).unwrap_or(&"local");
-    Some(format!("{facility}: {:>7}: [{time:.6}]: {text}\n", PRIORITIES[priority % 8]))
+pub(super) struct KernelRecord {
+    pub facility: &'static str,
+    pub priority: &'static str,
+    pub sequence: u64,
+    /// Since the boot.
+    pub microseconds: u64,
+    pub time: jiff::Timestamp,
+    pub text: String,
+}
+
+impl KernelRecord {
+    /// A record is `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`, and further lines that we leave out.
+    fn parse(record: &str, booted: SystemTime) -> Option<Self> {
+        let (header, text) = record.lines().next()?.split_once(';')?;
+        let mut header = header.split(',');
+        let priority: usize = header.next()?.parse().ok()?;
+        let (sequence, microseconds) = (header.next()?.parse().ok()?, header.next()?.parse().ok()?);
+        let time = jiff::Timestamp::try_from(booted.checked_add(Duration::from_micros(microseconds))?).ok()?;
+        let (facility, priority) = (FACILITIES.get(priority / 8).unwrap_or(&"local"), PRIORITIES[priority % 8]);
+        Some(Self { facility, priority, sequence, microseconds, time, text: text.to_owned() })
+    }
+
+    fn render(self) -> String {
+        format!("{}: {:>7}: [{:.6}]: {}\n", self.facility, self.priority, self.time, self.text)
+    }
 }
 
 impl KernelLog {
@@ -44,6 +60,10 @@ impl KernelLog {
     }
 
     pub async fn next(&mut self) -> io::Result<Option<String>> {
+        Ok(self.next_record().await?.map(KernelRecord::render))
+    }
+
+    pub(super) async fn next_record(&mut self) -> io::Result<Option<KernelRecord>> {
         let mut record = vec![0; MAX_RECORD_BYTES];
         loop {
             let mut read = |device: &OwnedFd| Ok(rustix::io::read(device, &mut record[..])?);
@@ -54,8 +74,9 @@ impl KernelLog {
             match read {
                 Ok(0) => return Ok(None),
                 Ok(length) => {
-                    if let Some(line) = render(&String::from_utf8_lossy(&record[..length]), self.booted) {
-                        return Ok(Some(line));
+                    if let Some(parsed) = KernelRecord::parse(&String::from_utf8_lossy(&record[..length]), self.booted)
+                    {
+                        return Ok(Some(parsed));
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
@@ -73,6 +94,7 @@ mod tests {
 
     #[test]
     fn a_record_gets_its_facility_priority_and_wall_time() {
+        let render = |record, booted| KernelRecord::parse(record, booted).map(KernelRecord::render);
         let line = render("30,12,1500000,-;hello; world\n SUBSYSTEM=pci\n", SystemTime::UNIX_EPOCH);
         assert_eq!(line.unwrap(), "daemon:    info: [1970-01-01T00:00:01.500000Z]: hello; world\n");
         assert_eq!(render("no header", SystemTime::UNIX_EPOCH), None);

@@ -10,6 +10,8 @@ mod journal;
 mod kernel;
 mod pipe;
 mod reader;
+mod records;
+mod shipping;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -22,6 +24,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use corten_node::paths;
 pub use kernel::KernelLog;
 pub use reader::LogReader;
+pub use shipping::Shipping;
 use tokio::sync::watch;
 use writer::{Index, Writer};
 
@@ -36,6 +39,8 @@ const ON_DISK: &str = "/var/log/corten/v1";
 struct Log {
     writer: Arc<Mutex<Writer>>,
     index: watch::Receiver<Index>,
+    /// The position of the first line that this machined stored.
+    opened_at: u64,
 }
 
 struct Shared {
@@ -85,7 +90,8 @@ impl Logs {
         }
         // A full or broken disk must not keep a service from starting.
         let writer = Writer::open(&shared.folder, name).or_else(|_| Writer::open(Path::new(paths::RUN), name))?;
-        let log = Log { index: writer.subscribe(), writer: Arc::new(Mutex::new(writer)) };
+        let opened_at = writer.subscribe().borrow().end;
+        let log = Log { index: writer.subscribe(), writer: Arc::new(Mutex::new(writer)), opened_at };
         shared.logs.insert(name.to_owned(), log.clone());
         Ok(log)
     }
@@ -96,6 +102,11 @@ impl Logs {
 
     pub fn reader(&self, name: &str) -> Option<LogReader> {
         locked(&self.0).logs.get(name).map(|log| LogReader::new(log.index.clone()))
+    }
+
+    /// Follows a log from where this machined took it up.
+    fn follower(&self, name: &str) -> Option<LogReader> {
+        locked(&self.0).logs.get(name).map(|log| LogReader::following(log.index.clone(), log.opened_at))
     }
 
     /// Closes every file on EPHEMERAL, and goes on in memory. The earlier lines stay behind.

@@ -51,17 +51,14 @@ fn start_of_last_lines(index: &Index, lines: usize) -> io::Result<u64> {
     Ok(to)
 }
 
-/// The text of the whole lines in `stored`, and how many bytes they took.
-fn without_stamps(stored: &[u8]) -> (Vec<u8>, usize) {
-    // Only damage, such as the zeros that a power cut leaves, makes a chunk with no line break.
-    let used = stored.iter().rposition(|byte| *byte == b'\n').map_or(stored.len(), |at| at + 1);
-    let mut text = Vec::with_capacity(used);
-    for line in stored[..used].split_inclusive(|byte| *byte == b'\n') {
+fn without_stamps(stored: &[u8]) -> Vec<u8> {
+    let mut text = Vec::with_capacity(stored.len());
+    for line in stored.split_inclusive(|byte| *byte == b'\n') {
         if let Some(space) = line.iter().position(|byte| *byte == b' ') {
             text.extend_from_slice(&line[space + 1..]);
         }
     }
-    (text, used)
+    text
 }
 
 impl LogReader {
@@ -71,6 +68,10 @@ impl LogReader {
             (index.start(), index.end)
         };
         Self { index, position, limit: Some(end) }
+    }
+
+    pub(super) fn following(index: watch::Receiver<Index>, position: u64) -> Self {
+        Self { index, position, limit: None }
     }
 
     pub fn follow(&mut self) {
@@ -86,6 +87,11 @@ impl LogReader {
 
     /// Some whole lines, or `None` at the end.
     pub async fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.next_stamped().await?.map(|stored| without_stamps(&stored)))
+    }
+
+    /// Like [`Self::next`], with each line as it is stored.
+    pub(super) async fn next_stamped(&mut self) -> io::Result<Option<Vec<u8>>> {
         let position = self.position;
         if self.limit.is_some_and(|limit| position >= limit) {
             return Ok(None);
@@ -95,13 +101,17 @@ impl LogReader {
         };
         if position < index.start() {
             self.position = index.start();
-            return Ok(Some(b"[the log was rotated faster than it was read; lines are missing here]\n".to_vec()));
+            let now = jiff::Timestamp::now().as_microsecond();
+            return Ok(Some(
+                format!("{now} [the log was rotated faster than it was read; lines are missing here]\n").into(),
+            ));
         }
         let to = (position + CHUNK_BYTES).min(self.limit.unwrap_or(index.end));
-        let (text, used) =
-            spawn_blocking(move || read(&index, position, to).map(|bytes| without_stamps(&bytes))).await??;
-        self.position += used as u64;
-        Ok(Some(text))
+        let mut stored = spawn_blocking(move || read(&index, position, to)).await??;
+        // Only damage, such as the zeros that a power cut leaves, makes a chunk with no line break.
+        stored.truncate(stored.iter().rposition(|byte| *byte == b'\n').map_or(stored.len(), |at| at + 1));
+        self.position += stored.len() as u64;
+        Ok(Some(stored))
     }
 }
 

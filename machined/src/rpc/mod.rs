@@ -4,6 +4,7 @@
 
 mod etcd;
 mod etcd_members;
+mod event_sink;
 mod events;
 mod health;
 mod images;
@@ -86,6 +87,7 @@ fn listen() -> std::io::Result<UnixListener> {
 pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power: Power) -> anyhow::Result<()> {
     resources::publish_definitions(&store);
     let (applier, events) = (Applier::new(store.clone(), power.clone()), events::EventLog::record(&store));
+    tokio::spawn(event_sink::run(store.clone(), events.clone()));
     let upgrader = Upgrader::new(store.clone(), power.clone());
     let node = Node { store, logs, supervisor, power, applier, upgrader, events };
     let server = tonic::transport::Server::builder()

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "system";
@@ -15,6 +16,18 @@ const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
 const PARENT_RESERVED_MIB: u64 = 1024;
 /// Against `kubepods`, which has about 39 per core. A busy node must still answer.
 const PARENT_CPU_WEIGHT: &str = "500";
+
+/// The kernel's default, in microseconds.
+const CPU_PERIOD: u64 = 100_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Limits {
+    pub memory_bytes: Option<u64>,
+    pub millicores: Option<u64>,
+    /// Its share against the other services, of which each counts as one core.
+    pub weight_millicores: Option<u64>,
+}
 
 #[derive(Clone)]
 pub struct Cgroups {
@@ -79,6 +92,32 @@ impl Cgroups {
         self.folders(name)
             .filter(|_| self.unified)
             .try_for_each(|folder| write(&folder, "memory.min", format!("{mib}M")))
+    }
+
+    /// The cgroup outlasts the process, so what is not set goes back to its default.
+    pub fn limit(&self, name: &str, limits: Limits) -> anyhow::Result<()> {
+        let quota = limits.millicores.map(|millicores| (millicores.saturating_mul(CPU_PERIOD) / 1000).max(1000));
+        let weight = |one_core: u64, most| {
+            limits.weight_millicores.map(|it| (it.saturating_mul(one_core) / 1000).clamp(2, most))
+        };
+        let settings = match self.unified {
+            true => [
+                ("memory.max", limits.memory_bytes, "max"),
+                ("cpu.max", quota, "max"),
+                ("cpu.weight", weight(100, 10_000), "100"),
+            ],
+            false => [
+                ("memory.limit_in_bytes", limits.memory_bytes, "-1"),
+                ("cpu.cfs_quota_us", quota, "-1"),
+                ("cpu.shares", weight(1024, 262_144), "1024"),
+            ],
+        };
+        for (file, value, default) in settings {
+            for folder in self.folders(name).filter(|folder| folder.join(file).exists()) {
+                write(&folder, file, value.map_or(default.to_owned(), |value| value.to_string()))?;
+            }
+        }
+        Ok(())
     }
 
     fn members(&self, name: &str) -> Vec<Pid> {

@@ -57,6 +57,15 @@ impl ServiceFolder {
         self.file(name, content.to_string())
     }
 
+    /// Like [`Self::json`], where a change to the key `late` can wait for the next start.
+    pub fn json_but(&mut self, name: &str, mut content: serde_json::Value, late: &str) -> anyhow::Result<String> {
+        content.sort_all_objects();
+        let path = self.store(name, content.to_string().as_bytes())?;
+        content[late].take();
+        self.digest.update(Sha256::digest(content.to_string()));
+        Ok(path)
+    }
+
     pub fn trusted<'a>(
         &mut self,
         name: &str,

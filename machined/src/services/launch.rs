@@ -26,6 +26,9 @@ pub fn launch(name: &str) -> anyhow::Result<Infallible> {
     cgroups.join(name, std::process::id())?;
     let program: Program = serde_json::from_reader(std::io::stdin().lock()).context("reading the program")?;
     cgroups.reserve(name, program.reserved_mib)?;
+    cgroups.limit(name, program.limits)?;
+    let user = if let Privileges::User { id, .. } = program.privileges { Some(id) } else { None };
+    super::mounts::enter(&program.mounts, user)?;
     setsid().context("starting a session")?;
 
     // Both need CAP_SYS_RESOURCE, which a sandbox may lack.

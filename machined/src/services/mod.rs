@@ -7,6 +7,7 @@ mod cgroup;
 mod flags;
 mod folder;
 mod launch;
+mod mounts;
 mod plan;
 mod probe;
 mod process;
@@ -16,7 +17,7 @@ mod supervisor;
 pub mod system;
 mod unit;
 
-pub use cgroup::Cgroups;
+pub use cgroup::{Cgroups, Limits};
 pub use flags::Flags;
 pub use folder::{LEAF_LIFETIME, ServiceFolder, private_folder, read_identity};
 pub use launch::{LAUNCH_COMMAND, launch};

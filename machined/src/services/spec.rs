@@ -5,7 +5,8 @@ use corten_node::accounts::Account;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Probe;
+use super::mounts::Mount;
+use super::{Limits, Probe};
 use crate::runtime::{Definition, Resource};
 
 /// What a controller wants of the service named by the id. With no spec, nothing is done to it.
@@ -90,14 +91,17 @@ pub struct Program {
     pub privileges: Privileges,
     /// The kernel does not reclaim the service's memory below this.
     pub reserved_mib: u64,
+    pub limits: Limits,
+    /// With any, it has a mount namespace of its own.
+    pub mounts: Vec<Mount>,
     /// Stands for the files that it reads once, at its start.
     pub files_digest: String,
 }
 
 impl Program {
     pub fn new(executable: impl Into<String>, privileges: Privileges, reserved_mib: u64) -> Self {
-        let (args, env, files_digest) = Default::default();
-        Self { executable: executable.into(), args, env, privileges, reserved_mib, files_digest }
+        let (args, env, limits, mounts, files_digest) = Default::default();
+        Self { executable: executable.into(), args, env, privileges, reserved_mib, limits, mounts, files_digest }
     }
 
     pub fn fingerprint(&self) -> String {

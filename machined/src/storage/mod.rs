@@ -16,8 +16,9 @@ mod wipe;
 mod wipe_folders;
 
 pub use disks::{Disk, DiskType};
+pub use host_folders::BOUND;
 pub use provision::{Plan, plan, provision};
-pub use system_disk::{open_slot, open_slots, running_slot};
+pub use system_disk::{open_next_boot, open_slot, open_slots, running_slot};
 pub use volumes::{VolumeStatus, mount_state};
 pub use wipe::{SystemWipe, Wipe, check_label};
 

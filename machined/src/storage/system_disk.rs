@@ -46,9 +46,21 @@ pub fn running_slot() -> Result<Option<Slot>> {
 /// Holds the disk's [`lock`] until it is dropped. It blocks.
 pub fn open_slots() -> Result<Slots<File>> {
     let (running, disk) = running_slot()?.zip(find()?).context("the node does not run from a slot")?;
+    open(&disk, running)
+}
+
+/// Like [`open_slots`], and also for a node that runs from the ISO and has installed itself.
+pub fn open_next_boot() -> Result<Option<Slots<File>>> {
+    if corten_node::in_sandbox() {
+        return Ok(None);
+    }
+    find()?.map(|disk| open(&disk, running_slot()?.unwrap_or_default())).transpose()
+}
+
+fn open(disk: &BlockDisk, running: Slot) -> Result<Slots<File>> {
     let device = File::options().read(true).write(true).open(disk.path());
     let device = device.and_then(|device| device.lock().map(|()| device));
-    Ok(Slots::new(device.with_context(|| format!("opening {}", disk.path().display()))?, read_table(&disk)?, running))
+    Ok(Slots::new(device.with_context(|| format!("opening {}", disk.path().display()))?, read_table(disk)?, running))
 }
 
 /// The system disk, for reading, and the offset of a slot in it. It takes no lock: use it only on a slot that nothing writes.

@@ -2,6 +2,7 @@
 //!
 //! `docs/upgrades.md` has the rules, and `corten_disk::slots` the writes.
 
+mod arguments;
 mod disk;
 mod health;
 mod receive;
@@ -11,6 +12,7 @@ mod trial;
 mod trust;
 mod upgrader;
 
+pub use arguments::prepare_kernel_arguments;
 pub use receive::Offer;
 pub use release::Release;
 pub use status::{Activity, is_on_trial, is_under_way};

@@ -18,9 +18,9 @@ use crate::services::{ServiceSpec, ServiceStatus};
 use crate::storage::{self, VolumeStatus};
 
 /// Health must last this long, so that what crashes soon after it starts does not pass.
-const STEADY: Duration = Duration::from_secs(10);
+pub(super) const STEADY: Duration = Duration::from_secs(10);
 /// No event tells when the API begins to answer.
-const RECHECK: Duration = Duration::from_secs(2);
+pub(super) const RECHECK: Duration = Duration::from_secs(2);
 const WATCHDOG_STATUS: &str = "/sys/class/watchdog/watchdog0/bootstatus";
 const WDIOF_CARDRESET: u32 = 0x20;
 
@@ -31,6 +31,7 @@ pub fn load(store: &Store) {
 }
 
 pub fn spawn(runtime: &Runtime, power: Power) {
+    runtime.spawn(super::arguments::KernelArguments::new(power.clone()));
     runtime.spawn(Judge { power, healthy_since: None, told_init: false });
     runtime.spawn(super::trust::KeyController);
 }
@@ -109,7 +110,7 @@ impl Controller for Judge {
             let store = Store::clone(pass);
             return tokio::task::spawn_blocking(move || settle(&store)).await?;
         };
-        if !activity.on_trial && !self.told_init {
+        if !activity.on_trial && !self.told_init && !corten_node::cmdline::is_on_trial() {
             InitRequest::EndTrial.send()?;
             self.told_init = true;
         }

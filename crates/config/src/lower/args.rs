@@ -69,14 +69,15 @@ pub(super) fn extra_args(service: &Cursor, managed: Managed) -> Args {
 
 /// The `env` beneath `service`.
 pub(super) fn env(service: &Cursor) -> BTreeMap<String, Secret> {
-    let read = |(name, value): (&str, Cursor)| {
-        let text = value.text().unwrap_or_default();
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_graphic() && c != '=') {
-            value.error("expected a variable's name as the key, without spaces or `=`");
-        } else if text.contains('\0') {
-            value.error("a variable cannot hold a NUL character");
-        }
-        (name.to_owned(), Secret::new(text))
-    };
-    service.get("env").entries().map(read).collect()
+    service.get("env").entries().map(|(name, value)| variable(name, &value)).collect()
+}
+
+pub(super) fn variable(name: &str, value: &Cursor) -> (String, Secret) {
+    let text = value.text().unwrap_or_default();
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_graphic() && c != '=') {
+        value.error("expected a variable's name as the key, without spaces or `=`");
+    } else if text.contains('\0') {
+        value.error("a variable cannot hold a NUL character");
+    }
+    (name.to_owned(), Secret::new(text))
 }

@@ -51,6 +51,7 @@ pub(super) fn cluster(cursor: &Cursor) -> Option<Cluster> {
         accepted_cas,
         proxy,
         core_dns,
+        external_cloud_provider: cursor.get("externalCloudProvider.enabled").is_true(),
     })
 }
 
@@ -70,11 +71,7 @@ pub fn parse_endpoint(text: &str) -> Result<Url, &'static str> {
 
 fn cni(name: &Cursor) -> Cni {
     match name.text() {
-        Some("none") => Cni::None,
-        Some("custom") => {
-            name.warn("`custom` is read as `none` in this release: install the pod network yourself");
-            Cni::None
-        }
+        Some("none" | "custom") => Cni::None,
         _ => Cni::BuiltIn,
     }
 }

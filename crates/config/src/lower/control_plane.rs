@@ -5,8 +5,8 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use serde_json::json;
 
-use super::args;
 use super::values::{distinct, subnet_filter};
+use super::{args, manifests, runtime};
 use crate::cursor::Cursor;
 use crate::{AdmissionPlugin, ApiServer, Args, Cluster, Component, ControlPlane, Etcd, Object, keys};
 
@@ -26,10 +26,14 @@ pub(super) fn control_plane(main: &Cursor, ranges: Option<&Cluster>) -> Option<C
         image: cluster.get(name).get("image").parse(),
         extra_args: args::extra_args(&cluster.get(name), managed),
         env: args::env(&cluster.get(name)),
+        extra_volumes: runtime::extra_volumes(&cluster.get(name)),
+        resources: runtime::resources(&cluster.get(name)),
     };
     let api_server = api_server(&cluster.get("apiServer"));
     let controller_manager = component("controllerManager", args::CONTROLLER_MANAGER);
     let scheduler = component("scheduler", args::SCHEDULER);
+    let scheduler_config = runtime::scheduler_config(&cluster.get("scheduler"));
+    let manifests = manifests::manifests(&cluster);
     let etcd = etcd(&cluster.get("etcd"));
     let lifetime = cluster.get("adminKubeconfig.certLifetime").parse_with(lifetime);
     let allow_scheduling =
@@ -47,6 +51,8 @@ pub(super) fn control_plane(main: &Cursor, ranges: Option<&Cluster>) -> Option<C
         api_server,
         controller_manager,
         scheduler,
+        scheduler_config,
+        manifests,
         etcd: etcd?,
         admin_kubeconfig_lifetime: lifetime.unwrap_or(YEAR),
         allow_scheduling: allow_scheduling.into_iter().flatten().next().unwrap_or(false),
@@ -77,6 +83,9 @@ fn api_server(cursor: &Cursor) -> ApiServer {
         cert_sans: distinct(cursor.get("certSANs").list(Cursor::parse)),
         admission_control: cursor.get("admissionControl").items().iter().filter_map(&mut plugin).collect(),
         audit_policy: audit_policy(&cursor.get("auditPolicy")),
+        authorizers: runtime::authorizers(cursor),
+        extra_volumes: runtime::extra_volumes(cursor),
+        resources: runtime::resources(cursor),
     }
 }
 

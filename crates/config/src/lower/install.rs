@@ -55,7 +55,7 @@ fn size_matcher(text: &str) -> Option<SizeMatcher> {
 }
 
 /// `1.5TB` counts in thousands and `40GiB` in 1024s.
-fn bytes(text: &str) -> Option<u64> {
+pub(super) fn bytes(text: &str) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_lowercase();
     let unit = unit.strip_suffix('b').unwrap_or(&unit);

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::values::{address, distinct, line, subnet_filter};
-use super::{args, install};
+use super::values::{address, distinct, subnet_filter};
+use super::{Documents, args, host, install, runtime};
 use crate::cursor::Cursor;
-use crate::{Cluster, Kubelet, Machine, Taint, TaintEffect, keys};
+use crate::{Cluster, Kubelet, Machine, Taint, TaintEffect, keys, kubelet_may_set_label};
 
 /// The fields of a `KubeletConfiguration` that the node's security and layout rest on.
 const MANAGED_KUBELET_FIELDS: [&str; 11] = [
@@ -22,14 +22,16 @@ const MANAGED_KUBELET_FIELDS: [&str; 11] = [
     "port",
 ];
 
-pub(super) fn machine(cursor: &Cursor, cluster: Option<&Cluster>) -> Option<Machine> {
+pub(super) fn machine(cursor: &Cursor, cluster: Option<&Cluster>, documents: &Documents) -> Option<Machine> {
     let token = keys::secret(cursor.get("token").required());
     let ca = keys::authority_certificate(&cursor.get("ca"));
     let accepted_cas = cursor.get("acceptedCAs").list(keys::authority_certificate);
     let cert_sans = distinct(cursor.get("certSANs").list(Cursor::parse));
     let kubelet = kubelet(&cursor.get("kubelet"), cluster);
     let install = install::install(&cursor.get("install"));
-    let sysctls = cursor.get("sysctls").entries().filter_map(|(name, value)| sysctl(name, &value)).collect();
+    let (host, runtime) = (host::host(cursor, documents), runtime::runtime(cursor));
+    let sysctl = |(name, value)| host::kernel_setting(name, &value, "net.ipv4.ip_forward");
+    let sysctls = cursor.get("sysctls").entries().filter_map(sysctl).collect();
     let node_labels =
         qualified(&cursor.get("nodeLabels"), |value| label_value(value, value.text().unwrap_or_default()));
     let node_annotations = qualified(&cursor.get("nodeAnnotations"), |value| Some(value.string().unwrap_or_default()));
@@ -42,6 +44,8 @@ pub(super) fn machine(cursor: &Cursor, cluster: Option<&Cluster>) -> Option<Mach
         cert_sans,
         kubelet,
         install,
+        host,
+        runtime,
         sysctls,
         node_labels,
         node_annotations,
@@ -66,20 +70,17 @@ fn kubelet(cursor: &Cursor, cluster: Option<&Cluster>) -> Kubelet {
         default_seccomp_profile: cursor.get("defaultRuntimeSeccompProfileEnabled").is_true(),
         node_ip_subnets: subnet_filter(&cursor.get("nodeIP.validSubnets").items()),
         disable_manifests_directory: cursor.get("disableManifestsDirectory").is_true(),
+        extra_mounts: runtime::extra_mounts(cursor),
+        credential_providers: cursor.get("credentialProviderConfig").alone(runtime::credential_providers),
+        register_with_fqdn: cursor.get("registerWithFQDN").is_true(),
+        skip_node_registration: cursor.get("skipNodeRegistration").is_true(),
     }
 }
 
-/// As in sysctl.d(5), the first separator in a name is the one that separates, and the other stands for a dot.
-fn sysctl(name: &str, value: &Cursor) -> Option<(String, String)> {
-    let path = match name.chars().find(|c| "./".contains(*c)) {
-        Some('.') => name.split('.').map(|part| part.replace('/', ".")).collect::<Vec<_>>().join("/"),
-        _ => name.to_owned(),
-    };
-    let is_part = |part: &str| !["", ".", ".."].contains(&part) && part.chars().all(|c| c.is_ascii_graphic());
-    if !path.contains('/') || !path.split('/').all(is_part) {
-        return value.refuse("expected a kernel parameter as the key, such as net.ipv4.ip_forward");
+pub(super) fn warn_of_restricted_labels(labels: &Cursor) {
+    for (_, value) in labels.entries().filter(|(key, _)| !kubelet_may_set_label(key)) {
+        value.warn("has no effect: Kubernetes lets no worker give itself this label; use `kubectl label node`");
     }
-    Some((path, line(value)))
 }
 
 /// A map whose keys Kubernetes takes for labels, annotations and taints.

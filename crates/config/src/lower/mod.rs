@@ -5,21 +5,28 @@
 mod args;
 mod cluster;
 mod control_plane;
+mod files;
 mod firewall;
+mod host;
 mod host_services;
 mod install;
+mod logging;
 mod machine;
+mod manifests;
 mod network;
 mod registry;
+mod runtime;
+mod unsupported;
 mod values;
 
 pub use cluster::parse_endpoint;
 pub(crate) use control_plane::default_audit_policy;
+pub use manifests::manifest_objects;
 
 use crate::cursor::Cursor;
 use crate::diagnostic::Report;
 use crate::document::{self, Document};
-use crate::{Config, Diagnostic, Errors, MachineType, Position, schema};
+use crate::{Config, Diagnostic, Errors, MachineType, Position, Proxies, schema};
 
 #[derive(Clone, Debug)]
 pub struct Parsed {
@@ -30,9 +37,17 @@ pub struct Parsed {
 
 /// Reads a whole machine config, in Talos's 1.11 or 1.12 form.
 pub fn parse(bytes: &[u8]) -> Result<Parsed, Errors> {
-    let report = Report::default();
-    let documents = document::load(bytes, &report)?;
-    let config = config(&Documents { all: &documents, report: &report });
+    read(bytes, &Report::default())
+}
+
+/// Like [`parse`], for a config that a node has stored. A value that its release did not check yet only warns.
+pub fn parse_stored(bytes: &[u8]) -> Result<Parsed, Errors> {
+    read(bytes, &Report::of_stored_config())
+}
+
+fn read(bytes: &[u8], report: &Report) -> Result<Parsed, Errors> {
+    let documents = document::load(bytes, report)?;
+    let config = config(&Documents { all: &documents, report });
     report.finish(config).map(|(config, warnings)| Parsed { config, warnings })
 }
 
@@ -64,22 +79,29 @@ fn config(documents: &Documents) -> Option<Config> {
         schema::warn_of_unused(&document.cursor(documents.report), &document.kind.root, machine_type);
     }
     let cluster = cluster::cluster(&main.get("cluster"));
-    let machine = machine::machine(&main.get("machine"), cluster.as_ref());
+    let machine = machine::machine(&main.get("machine"), cluster.as_ref(), documents);
+    let logging = logging::logging(&main, documents);
+    unsupported::check(&main.get("machine"), documents);
     let network = network::network(&main.get("machine"), documents);
     let firewall = firewall::firewall(documents);
     let host_dns = host_services::host_dns(&main.get("machine.features.hostDNS"));
     let time = host_services::time_sync(&main.get("machine.time"), documents);
-    let registries = registry::registries(&main.get("machine.registries"), documents);
+    let mut registries = registry::registries(&main.get("machine.registries"), documents);
+    if let (Some(machine), Some(cluster)) = (&machine, &cluster) {
+        registries.proxies = Proxies::of(&machine.host.env, cluster);
+    }
     let control_plane = match machine_type? {
         MachineType::ControlPlane => Some(control_plane::control_plane(&main, cluster.as_ref())?),
         MachineType::Worker => {
             control_plane::refuse_keys_on_worker(&main);
+            machine::warn_of_restricted_labels(&main.get("machine.nodeLabels"));
             None
         }
     };
     let kubernetes_enabled = documents.of_kind("KubernetesConfig").all(|it| it.get("enabled").boolean() != Some(false));
     Some(Config {
         machine: machine?,
+        logging,
         network,
         firewall,
         host_dns,

@@ -65,3 +65,12 @@ pub(super) fn distinct<T: Clone + Ord>(items: impl IntoIterator<Item = T>) -> Ve
     let mut seen = std::collections::BTreeSet::new();
     items.into_iter().filter(|item| seen.insert(item.clone())).collect()
 }
+
+/// Without doubled or final slashes.
+pub(super) fn absolute_path(cursor: &Cursor) -> Option<String> {
+    cursor.parse_with(|text| {
+        let parts: Vec<_> = text.split('/').filter(|part| !["", "."].contains(part)).collect();
+        let is_plain = text.starts_with('/') && !parts.contains(&"..") && !text.contains(char::is_control);
+        is_plain.then(|| format!("/{}", parts.join("/"))).ok_or("expected an absolute path without `..`")
+    })
+}

@@ -8,7 +8,7 @@ use corten_pki::{Certificate, CertificateAuthority, PrivateKey, San, Secret};
 use ipnet::IpNet;
 use url::Url;
 
-use super::{Args, ImageRef, Object, SubnetFilter};
+use super::{Args, ImageRef, Manifests, Mount, Object, Resources, SubnetFilter};
 
 pub const DEFAULT_DNS_DOMAIN: &str = "cluster.local";
 pub const DEFAULT_POD_SUBNET: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 244, 0, 0)), 16);
@@ -37,6 +37,8 @@ pub struct Cluster {
     pub accepted_cas: Vec<Certificate>,
     pub proxy: Proxy,
     pub core_dns: CoreDns,
+    /// Whether a cloud controller manager sets up each Node.
+    pub external_cloud_provider: bool,
 }
 
 impl Cluster {
@@ -75,7 +77,7 @@ impl BootstrapToken {
 pub enum Cni {
     /// The built-in pod network, which is what `flannel` means.
     BuiltIn,
-    /// The user installs one.
+    /// The user installs one, by hand or from the config's manifests.
     None,
 }
 
@@ -106,6 +108,9 @@ pub struct ControlPlane {
     pub api_server: ApiServer,
     pub controller_manager: Component,
     pub scheduler: Component,
+    /// Fields of a `KubeSchedulerConfiguration`.
+    pub scheduler_config: Option<Object>,
+    pub manifests: Manifests,
     pub etcd: Etcd,
     pub admin_kubeconfig_lifetime: Duration,
     pub allow_scheduling: bool,
@@ -121,6 +126,10 @@ pub struct ApiServer {
     pub admission_control: Vec<AdmissionPlugin>,
     /// A whole `audit.k8s.io/v1` `Policy`. By default it logs every request's metadata.
     pub audit_policy: Object,
+    /// Those of an `AuthorizationConfiguration`, with Node and RBAC among them. Empty when flags name them.
+    pub authorizers: Vec<Object>,
+    pub extra_volumes: Vec<Mount>,
+    pub resources: Resources,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -137,6 +146,8 @@ pub struct Component {
     pub image: Option<ImageRef>,
     pub extra_args: Args,
     pub env: BTreeMap<String, Secret>,
+    pub extra_volumes: Vec<Mount>,
+    pub resources: Resources,
 }
 
 #[derive(Clone, Debug, PartialEq)]

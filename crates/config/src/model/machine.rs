@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use corten_pki::{Certificate, San, Secret};
 
-use super::{Args, Glob, ImageRef, Object, SubnetFilter};
+use super::{Args, Glob, Host, ImageRef, Mount, Object, Runtime, SubnetFilter};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
@@ -19,6 +19,8 @@ pub struct Machine {
     pub cert_sans: Vec<San>,
     pub kubelet: Kubelet,
     pub install: Install,
+    pub host: Host,
+    pub runtime: Runtime,
     /// Values by path beneath `/proc/sys`, such as `net/ipv4/ip_forward`. No path leaves that folder.
     pub sysctls: BTreeMap<String, String>,
     pub node_labels: BTreeMap<String, String>,
@@ -40,6 +42,12 @@ pub struct Kubelet {
     pub node_ip_subnets: SubnetFilter,
     /// Whether static pods in `/etc/kubernetes/manifests` are ignored.
     pub disable_manifests_directory: bool,
+    pub extra_mounts: Vec<Mount>,
+    /// A `CredentialProviderConfig`, in which each provider has a name.
+    pub credential_providers: Option<Object>,
+    pub register_with_fqdn: bool,
+    /// The kubelet runs static pods only, and never calls the API server.
+    pub skip_node_registration: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,6 +99,26 @@ impl SizeMatcher {
     pub fn matches(self, bytes: u64) -> bool {
         (self.min..=self.max).contains(&bytes)
     }
+}
+
+/// Whether the NodeRestriction admission plugin lets a kubelet put this label on its Node.
+pub fn kubelet_may_set_label(key: &str) -> bool {
+    const ALLOWED: [&str; 10] = [
+        "kubernetes.io/hostname",
+        "kubernetes.io/arch",
+        "kubernetes.io/os",
+        "beta.kubernetes.io/arch",
+        "beta.kubernetes.io/os",
+        "beta.kubernetes.io/instance-type",
+        "failure-domain.beta.kubernetes.io/region",
+        "failure-domain.beta.kubernetes.io/zone",
+        "topology.kubernetes.io/region",
+        "topology.kubernetes.io/zone",
+    ];
+    let Some((prefix, _)) = key.split_once('/') else { return true };
+    let is_in = |domain: &str| format!(".{prefix}").ends_with(&format!(".{domain}"));
+    let is_reserved = is_in("kubernetes.io") || is_in("k8s.io");
+    !is_reserved || is_in("kubelet.kubernetes.io") || is_in("node.kubernetes.io") || ALLOWED.contains(&key)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,21 +4,29 @@
 
 mod cluster;
 mod firewall;
+mod host;
 mod host_services;
 mod image;
+mod logging;
 mod machine;
 mod network;
+mod proxies;
 mod registry;
+mod runtime;
 
 use std::collections::BTreeMap;
 
 pub use cluster::*;
 pub use firewall::*;
+pub use host::*;
 pub use host_services::*;
 pub use image::*;
+pub use logging::*;
 pub use machine::*;
 pub use network::*;
+pub use proxies::*;
 pub use registry::*;
+pub use runtime::*;
 
 /// Command-line flags by name, without the leading `--`.
 pub type Args = BTreeMap<String, String>;
@@ -29,6 +37,7 @@ pub type Object = serde_json::Map<String, serde_json::Value>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub machine: Machine,
+    pub logging: Logging,
     pub network: Network,
     pub firewall: Firewall,
     pub host_dns: HostDns,
@@ -42,6 +51,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Whether Kubernetes has a Node for this machine.
+    pub fn registers_node(&self) -> bool {
+        self.kubernetes_enabled && !self.machine.kubelet.skip_node_registration
+    }
+
     pub fn machine_type(&self) -> MachineType {
         if self.control_plane.is_some() { MachineType::ControlPlane } else { MachineType::Worker }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use corten_pki::{Certificate, Identity, Secret};
 use url::Url;
 
-use super::ImageRef;
+use super::{ImageRef, Proxies};
 
 /// The name of the mirror that serves every registry without one of its own.
 pub const ANY_REGISTRY: &str = "*";
@@ -22,6 +22,7 @@ pub struct Registries {
     pub auth: BTreeMap<String, RegistryAuth>,
     /// Trusted for every host, besides the system's roots.
     pub trusted_roots: Vec<Certificate>,
+    pub proxies: Proxies,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -40,7 +40,7 @@ pub(super) const CLUSTER: Field = record!(
         EXTRA_VOLUMES,
         text_map("env").secret(),
         RESOURCES,
-        object("config").later(),
+        object("config"),
     )
     .on_control_planes(),
     DISCOVERY,
@@ -55,25 +55,26 @@ pub(super) const CLUSTER: Field = record!(
     )
     .on_control_planes(),
     record!("coreDNS", flag("disabled"), text("image")),
-    record!("externalCloudProvider", flag("enabled"), texts("manifests")).later(),
-    texts("extraManifests").later_so(APPLY_BY_HAND),
-    text_map("extraManifestHeaders").secret().later(),
-    records!("inlineManifests", text("name"), text("contents").secret()).later_so(APPLY_BY_HAND),
+    record!("externalCloudProvider", flag("enabled"), texts("manifests").on_control_planes()),
+    texts("extraManifests").on_control_planes().note(NEVER_DELETED),
+    text_map("extraManifestHeaders").secret().on_control_planes(),
+    records!("inlineManifests", text("name"), text("contents").secret()).on_control_planes().note(NEVER_DELETED),
     record!("adminKubeconfig", text("certLifetime")).on_control_planes(),
     flag("allowSchedulingOnMasters").on_control_planes(),
     flag("allowSchedulingOnControlPlanes").on_control_planes(),
 );
 
-const APPLY_BY_HAND: &str = "apply the manifests with kubectl";
-const EXTRA_VOLUMES: Field = records!("extraVolumes", text("hostPath"), text("mountPath"), flag("readonly")).later();
-const RESOURCES: Field = record!("resources", object("requests"), object("limits")).later();
+const NEVER_DELETED: &str = "Objects are created and updated, and never deleted.";
+const EXTRA_VOLUMES: Field = records!("extraVolumes", text("hostPath"), text("mountPath"), flag("readonly"));
+const RESOURCES: Field =
+    record!("resources", object("requests"), object("limits")).note("They set the service's cgroup.");
 
 const NETWORK: Field = record!(
     "network",
     record!(
         "cni",
         choice("name", &["flannel", "custom", "none"]),
-        texts("urls").later_so(APPLY_BY_HAND),
+        texts("urls").note("Control planes apply them when `name` is `custom`."),
         record!("flannel", texts("extraArgs")).never("the pod network is built in, and flannel does not run"),
     ),
     text("dnsDomain"),
@@ -93,7 +94,7 @@ const API_SERVER: Field = record!(
     object("auditPolicy").replaced(),
     RESOURCES,
     records!("authorizationConfig", text("type"), text("name"), object("webhook"))
-        .later_so("the Node and RBAC authorisers are used"),
+        .note("Node and RBAC go first unless the list names them."),
 )
 .on_control_planes();
 

@@ -14,7 +14,7 @@ pub const CORTEN_API_VERSION: &str = "corten/v1";
 pub static MAIN: Kind = talos(record!(
     "",
     choice("version", &["v1alpha1"]),
-    flag("debug").later(),
+    flag("debug").note("Copies the services' logs to the console."),
     flag("persist").quiet("true").never("a node always stores its config"),
     MACHINE,
     CLUSTER,
@@ -67,11 +67,14 @@ pub static KINDS: &[Kind] = &[
     talos(document!("RegistryMirrorConfig", REGISTRY_MIRROR)),
     talos(document!("RegistryAuthConfig", &[text("name")], REGISTRY_AUTH)),
     talos(document!("RegistryTLSConfig", &[text("name")], REGISTRY_TLS)),
-    talos(document!("EventSinkConfig", &[text("endpoint")]).later()),
-    talos(document!("KmsgLogConfig", &[text("name"), text("url")]).later()),
-    talos(document!("WatchdogTimerConfig", &[text("device"), text("timeout")]).later()),
+    talos(document!("EventSinkConfig", &[text("endpoint")])),
+    talos(document!("KmsgLogConfig", &[text("name"), text("url")])),
+    talos(document!("WatchdogTimerConfig", &[text("device"), text("timeout")])),
     talos(document!("TrustedRootsConfig", &[text("name"), text("certificates")])),
-    talos(document!("PCIDriverRebindConfig", &[text("name"), text("targetDriver")]).later()),
+    talos(
+        document!("PCIDriverRebindConfig", &[text("name"), text("targetDriver")])
+            .later_so("the device keeps its driver"),
+    ),
     talos(document!("OOMConfig", OOM).never("only the kernel ends processes for lack of memory")),
     talos(document!("ExtensionServiceConfig", EXTENSION_SERVICE).refused(NO_EXTENSIONS)),
     talos(

@@ -17,7 +17,7 @@ pub(super) const MACHINE: Field = record!(
     record!("controlPlane", record!("controllerManager", flag("disabled")), record!("scheduler", flag("disabled")))
         .on_control_planes(),
     KUBELET,
-    key("pods", Shape::List(&Shape::Object)).secret().later(),
+    key("pods", Shape::List(&Shape::Object)).secret(),
     NETWORK,
     DISKS,
     INSTALL,
@@ -28,30 +28,30 @@ pub(super) const MACHINE: Field = record!(
         text("path"),
         choice("op", &["create", "append", "overwrite"])
     )
-    .later(),
-    text_map("env").secret().later(),
+    .note("Only in `/var`, `/etc`, `/opt` and `/usr/libexec/kubernetes`. `create` and `overwrite` do the same."),
+    text_map("env").secret().note("For containerd and Kubernetes. Proxies apply to what the node downloads."),
     record!("time", flag("disabled"), texts("servers"), text("bootTimeout")),
     text_map("sysctls"),
-    text_map("sysfs").later(),
+    text_map("sysfs"),
     REGISTRIES,
     SYSTEM_DISK_ENCRYPTION,
     FEATURES,
-    record!("udev", texts("rules")).later(),
+    record!("udev", texts("rules")),
     record!(
         "logging",
         records!("destinations", text("endpoint"), choice("format", &["json_lines"]), text_map("extraTags"))
-    )
-    .later(),
-    record!("kernel", records!("modules", text("name"), texts("parameters"))).later(),
-    records!("seccompProfiles", text("name"), object("value")).later(),
-    object("baseRuntimeSpecOverrides").later(),
-    text_map("nodeLabels"),
+    ),
+    record!("kernel", records!("modules", text("name"), texts("parameters")))
+        .note("Only modules that the image holds."),
+    records!("seccompProfiles", text("name"), object("value")),
+    object("baseRuntimeSpecOverrides"),
+    text_map("nodeLabels").note("A worker cannot give itself most labels under `kubernetes.io` and `k8s.io`."),
     text_map("nodeAnnotations"),
-    text_map("nodeTaints"),
+    text_map("nodeTaints").note("A worker sets them only when it registers."),
 );
 
 const fn id_mappings(name: &'static str) -> Field {
-    records!(name, number("containerID"), number("hostID"), number("size"))
+    records!(name, number("containerID"), number("hostID"), number("size")).never("the kubelet runs as root")
 }
 
 const KUBELET: Field = record!(
@@ -68,13 +68,13 @@ const KUBELET: Field = record!(
         id_mappings("uidMappings"),
         id_mappings("gidMappings"),
     )
-    .later(),
+    .note("The kubelet sees the whole host, so a mount of a path onto itself only makes the folder."),
     object("extraConfig"),
-    object("credentialProviderConfig").secret().later(),
+    object("credentialProviderConfig").secret().note("The programs go in `/opt/kubelet/credentialproviders`."),
     flag("defaultRuntimeSeccompProfileEnabled"),
-    flag("registerWithFQDN").later(),
+    flag("registerWithFQDN").note("A change makes a new Node."),
     record!("nodeIP", texts("validSubnets")),
-    flag("skipNodeRegistration").later(),
+    flag("skipNodeRegistration"),
     flag("disableManifestsDirectory"),
 );
 
@@ -93,7 +93,7 @@ const INSTALL: Field = record!(
         choice("type", &["ssd", "hdd", "nvme", "sd"]),
         text("busPath"),
     ),
-    texts("extraKernelArgs").later(),
+    texts("extraKernelArgs").note("They get one try at the next boot, and stay if the API comes up."),
     text("image").never("a node installs the image that it booted"),
     records!("extensions", text("image")).refused(NO_EXTENSIONS),
     flag("bootloader").quiet("true").never("the boot loader is always installed"),

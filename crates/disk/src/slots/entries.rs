@@ -11,6 +11,8 @@ pub(crate) const FOLDER: &str = "loader/entries";
 const SECTOR: usize = 512;
 /// Also how the short name of a trial entry begins, which is all that a torn write may leave of it.
 const TRIAL: &str = "try-";
+/// Of the entry that tries new kernel arguments on the running slot.
+pub(super) const ARGUMENTS_TRIAL: &str = "try-arguments-";
 pub(super) const STAGED_TRIAL: &str = "loader/entries/try-new";
 
 /// What the entries say.
@@ -43,7 +45,7 @@ impl Entries {
     }
 }
 
-fn letter(slot: Slot) -> char {
+pub(super) fn letter(slot: Slot) -> char {
     match slot {
         Slot::A => 'a',
         Slot::B => 'b',
@@ -92,7 +94,7 @@ pub(super) fn trial_state(name: &str) -> Option<Try> {
 impl Slot {
     /// The slot of the entry that systemd-boot names in `LoaderEntrySelected`.
     pub fn of_entry(id: &str) -> Option<Self> {
-        let name = id.strip_prefix(TRIAL).unwrap_or(id).strip_suffix(".conf")?;
+        let name = id.strip_prefix(ARGUMENTS_TRIAL).or(id.strip_prefix(TRIAL)).unwrap_or(id).strip_suffix(".conf")?;
         Self::ALL.into_iter().find(|slot| name.chars().eq([letter(*slot)]))
     }
 }

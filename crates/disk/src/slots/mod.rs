@@ -3,6 +3,8 @@
 //! Every method may be cut short at any write. The entry and the files of the running slot stay as they
 //! are throughout, and [`Slots::settle`] makes the record true again.
 
+mod addon;
+mod arguments;
 pub(crate) mod entries;
 mod ledger;
 mod settle;
@@ -13,6 +15,7 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+pub use self::arguments::{Arguments, Candidate};
 pub use self::entries::Entries;
 pub use self::ledger::{Cause, Installed, Kind, Ledger, State, Upgrade};
 pub use self::settle::{Boot, Next};
@@ -168,10 +171,9 @@ impl<D: Device> Slots<D> {
     pub fn switch(&mut self) -> Result<()> {
         let idle = self.idle();
         self.retire_idle()?;
+        self.pass_arguments_to_idle()?;
         self.amend(|upgrade| upgrade.state = State::Rebooting)?;
-        // Under its final name, a torn entry could show what its cluster held before: the other slot's trial.
-        self.write_esp(|root| esp::write_file(root, entries::STAGED_TRIAL, entries::trial_text(idle).as_bytes()))?;
-        self.write_esp(|root| root.rename(entries::STAGED_TRIAL, root, &entries::trial_path(idle)))
+        self.add_trial(&entries::trial_path(idle), &entries::trial_text(idle))
     }
 
     /// For init: if this boot is an upgrade's try, notes that it got this far and returns the upgrade.
@@ -248,6 +250,12 @@ impl<D: Device> Slots<D> {
             self.read_esp(|root| root.open_dir(entries::FOLDER)?.iter().map(|entry| Ok(entry?.file_name())).collect())?;
         names.retain(|name| entries::is_trial(name));
         Ok(names)
+    }
+
+    fn add_trial(&mut self, path: &str, text: &str) -> Result<()> {
+        // Under its final name, a torn entry could show what its cluster held before: the other slot's trial.
+        self.write_esp(|root| esp::write_file(root, entries::STAGED_TRIAL, text.as_bytes()))?;
+        self.write_esp(|root| root.rename(entries::STAGED_TRIAL, root, path))
     }
 
     fn withdraw_trial(&mut self) -> Result<()> {

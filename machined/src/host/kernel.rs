@@ -1,11 +1,12 @@
-//! The kernel modules and sysctls that Kubernetes and the config ask for.
+//! The kernel modules, sysctls and sysfs settings that Kubernetes and the config ask for.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
+use corten_config::Config;
 use serde::Serialize;
 
+use super::{modules, tunables};
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Definition, Pass, Resource, Wiring};
 use crate::tool;
@@ -26,8 +27,8 @@ const KUBERNETES_SYSCTLS: [(&str, &str); 10] = [
     ("fs/protected_hardlinks", "1"),
 ];
 
-/// What each sysctl was before we changed it, so that removing a key undoes it.
-const ORIGINALS: &str = "/run/corten/original-sysctls.json";
+/// What each setting was before we changed it, so that removing a key undoes it.
+const ORIGINALS: &str = "/run/corten/original-tunables.json";
 
 /// The modules are loaded and the sysctls were tried.
 #[derive(PartialEq, Serialize)]
@@ -53,6 +54,19 @@ pub struct KernelSettings {
     modules_loaded: bool,
 }
 
+impl KernelSettings {
+    /// Returns what is left to set through sysfs.
+    async fn load_modules(&mut self, pass: &mut Pass, config: &Config) -> anyhow::Result<BTreeMap<String, String>> {
+        // The config's go first: they may be the same modules, with parameters.
+        let parameters = modules::apply(pass, &config.machine.host.modules).await?;
+        if config.kubernetes_enabled && !self.modules_loaded {
+            tool::run("modprobe", &[&["--all"], &MODULES[..]].concat(), "").await?;
+            self.modules_loaded = true;
+        }
+        Ok(parameters)
+    }
+}
+
 impl Controller for KernelSettings {
     const NAME: &'static str = "kernel";
 
@@ -64,15 +78,15 @@ impl Controller for KernelSettings {
         // The API's port lies in the range of outgoing connections. One could take it while apid restarts.
         let mut wanted =
             BTreeMap::from([("net/ipv4/ip_local_reserved_ports".to_owned(), corten_api::PORT.to_string())]);
-        let Some(active) = MachineConfig::active(pass) else {
-            apply(pass, &wanted)?;
-            return Ok(());
-        };
+        let Some(active) = MachineConfig::active(pass) else { return apply(pass, &wanted, BTreeMap::new()).await };
+        let (host, mut sysfs) = (&active.config.machine.host, BTreeMap::new());
+        if !corten_node::in_sandbox() {
+            sysfs = self.load_modules(pass, &active.config).await?;
+            sysfs.extend(host.sysfs.iter().map(|(key, value)| (format!("/sys/{key}"), value.clone())));
+        } else if !(host.modules.is_empty() && host.sysfs.is_empty() && host.udev_rules.is_empty()) {
+            pass.waiting("a kernel of its own: a sandbox has no modules, sysfs settings or udev rules");
+        }
         if active.config.kubernetes_enabled {
-            if !self.modules_loaded && !corten_node::in_sandbox() {
-                tool::run("modprobe", &[&["--all"], &MODULES[..]].concat(), "").await?;
-                self.modules_loaded = true;
-            }
             let ours = KUBERNETES_SYSCTLS.iter().filter(|(key, _)| is_ours(key));
             wanted.extend(ours.map(|(key, value)| (key.to_string(), value.to_string())));
             if active.config.cluster.pod_subnets.iter().any(|subnet| subnet.addr().is_ipv6()) {
@@ -85,59 +99,21 @@ impl Controller for KernelSettings {
                 false => pass.waiting(format!("a kernel of its own: a sandbox cannot set {key}")),
             }
         }
-        apply(pass, &wanted)?;
+        apply(pass, &wanted, sysfs).await?;
         pass.put(KernelStatus::ID, KernelStatus { sysctls: wanted });
         Ok(())
     }
 }
 
-fn apply(pass: &mut Pass, wanted: &BTreeMap<String, String>) -> std::io::Result<()> {
-    for (key, error) in set_sysctls(Path::new("/proc/sys"), Path::new(ORIGINALS), wanted)? {
-        pass.failed(format!("sysctl {key}"), error);
+async fn apply(
+    pass: &mut Pass,
+    sysctls: &BTreeMap<String, String>,
+    mut all: BTreeMap<String, String>,
+) -> anyhow::Result<()> {
+    all.extend(sysctls.iter().map(|(key, value)| (format!("/proc/sys/{key}"), value.clone())));
+    // A write can take long, as when it sets huge pages aside.
+    for (path, error) in tokio::task::spawn_blocking(move || tunables::apply(Path::new(ORIGINALS), &all)).await?? {
+        pass.failed(path, error);
     }
     Ok(())
-}
-
-/// Returns those that failed.
-fn set_sysctls(
-    root: &Path,
-    record: &Path,
-    wanted: &BTreeMap<String, String>,
-) -> std::io::Result<Vec<(String, std::io::Error)>> {
-    let mut originals: BTreeMap<String, String> =
-        fs::read(record).ok().and_then(|saved| serde_json::from_slice(&saved).ok()).unwrap_or_default();
-    originals.retain(|key, original| wanted.contains_key(key) || fs::write(root.join(key), original).is_err());
-    let mut failures = Vec::new();
-    for (key, value) in wanted {
-        let set = fs::read_to_string(root.join(key)).and_then(|current| {
-            if current.split_whitespace().eq(value.split_whitespace()) {
-                return Ok(());
-            }
-            originals.entry(key.clone()).or_insert(current);
-            fs::write(root.join(key), value)
-        });
-        failures.extend(set.err().map(|error| (key.clone(), error)));
-    }
-    corten_node::fs::ensure(record, &serde_json::to_vec(&originals)?, 0o600, None)?;
-    Ok(failures)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_unknown_sysctl_blocks_no_other_and_a_removed_one_is_undone() {
-        let root = tempfile::tempdir().unwrap();
-        let (known, record) = (root.path().join("known"), root.path().join("record"));
-        fs::write(&known, "0\n").unwrap();
-        for value in ["1", "2"] {
-            let wanted = [("absent", "1"), ("known", value)].map(|(key, value)| (key.to_owned(), value.to_owned()));
-            let failures = set_sysctls(root.path(), &record, &wanted.into()).unwrap();
-            assert_eq!(failures.iter().map(|(key, _)| key).collect::<Vec<_>>(), ["absent"]);
-            assert_eq!(fs::read_to_string(&known).unwrap(), value);
-        }
-        assert!(set_sysctls(root.path(), &record, &BTreeMap::new()).unwrap().is_empty());
-        assert_eq!(fs::read_to_string(&known).unwrap(), "0\n");
-    }
 }
