@@ -19,7 +19,8 @@ use clap::{Args, Parser, Subcommand};
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
 use scenarios::{
-    bad_upgrades, by_hand, disks, drain, etcd, fallback, kubernetes, life, network, provisioner, reset, upgrades,
+    bad_upgrades, by_hand, disks, drain, etcd, etcd_space, fallback, kubernetes, life, members, network, provisioner,
+    reset, upgrades,
 };
 use soak::{Seeds, power_cuts, processes};
 
@@ -36,6 +37,7 @@ const SANDBOX: &[Test] = &[
         "etcd_changes_its_minor_after_a_snapshot_and_never_back",
         etcd::etcd_changes_its_minor_after_a_snapshot_and_never_back,
     ),
+    ("a_control_plane_that_lost_its_data_rejoins", members::a_control_plane_that_lost_its_data_rejoins),
     ("a_reset_node_starts_a_new_cluster", reset::a_reset_node_starts_a_new_cluster),
     ("reset_never_deletes_across_a_mount_point", reset::reset_never_deletes_across_a_mount_point),
     ("a_shutdown_asks_pods_and_waits_for_no_service", reset::a_shutdown_asks_pods_and_waits_for_no_service),
@@ -47,7 +49,11 @@ const SANDBOX: &[Test] = &[
     ("a_drain_respects_budgets_and_spares_bare_pods", drain::a_drain_respects_budgets_and_spares_bare_pods),
 ];
 
-const CLUSTER: &[Test] = &[];
+const CLUSTER: &[Test] = &[
+    ("a_cluster_grows_and_shrinks", members::a_cluster_grows_and_shrinks),
+    ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
+    ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),
+];
 
 const INSTALL: &[Test] = &[
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Qemu)),
@@ -60,13 +66,19 @@ const VM: &[Test] = &[
     ("reset_erases_only_what_it_is_given", reset::reset_erases_only_what_it_is_given),
     ("a_static_address_outlives_a_reboot", network::a_static_address_outlives_a_reboot),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Qemu)),
+    ("a_pod_runs_on_a_worker", members::a_pod_runs_on_a_worker),
     ("bad_upgrades_are_refused", bad_upgrades::bad_upgrades_are_refused),
     ("broken_upgrades_fall_back", fallback::broken_upgrades_fall_back),
     ("upgrades_are_prepared_staged_and_undone", upgrades::upgrades_are_prepared_staged_and_undone),
     ("pods_and_kubernetes_outlive_upgrades", upgrades::pods_and_kubernetes_outlive_upgrades),
 ];
 
-const BENCH_SANDBOX: &[Test] = &[("node", |env| bench::node::run(env, Sandbox))];
+const BENCH_SANDBOX: &[Test] = &[
+    ("ready_one", |env| bench::growth::ready_nodes(env, 1, 0)),
+    ("ready_five", |env| bench::growth::ready_nodes(env, 3, 2)),
+    ("ready_thirty", |env| bench::growth::ready_nodes(env, 3, 27)),
+    ("node", |env| bench::node::run(env, Sandbox)),
+];
 
 const BENCH: &[Test] = &[
     ("offline_commands", bench::clients::offline),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use etcd_client::StatusResponse;
+use etcd_client::{CompactionOptions, StatusResponse};
 
 use super::admin::Cluster;
 use super::client::{Client, call, etcd_says, within};
@@ -48,6 +48,13 @@ fn choose(members: &[Space], quota: i64) -> Option<usize> {
 }
 
 pub async fn defragment(client: &Client) -> anyhow::Result<()> {
+    let status = call(client.raw().status()).await?;
+    // The API server is the one compactor, but it begins with a write, which a full database refuses.
+    if let Some(header) = status.header().filter(|_| status.errors().iter().any(|error| error.contains("NOSPACE"))) {
+        let options = Some(CompactionOptions::new().with_physical());
+        // It fails if there is nothing left to compact.
+        let _ = tokio::time::timeout(FINISH_WITHIN, client.raw().compact(header.revision(), options)).await;
+    }
     within(FINISH_WITHIN, async { client.raw().defragment().await.map(drop).map_err(etcd_says) }).await
 }
 

@@ -92,7 +92,12 @@ fn service(node: &ControlPlaneFacts, membership: &Membership, binary: &EtcdBinar
     }
 
     let mut program = Program::new(&binary.path, Privileges::of(accounts::ETCD, &[]), 192);
-    program.args = flags.with_extra(&etcd.extra_args);
+    let mut extra_args = etcd.extra_args.clone();
+    if membership.initial_cluster.is_some() {
+        // Values that suit the first node would have this one found a second cluster.
+        extra_args.retain(|name, _| !matches!(name.as_str(), "initial-cluster" | "initial-cluster-state"));
+    }
+    program.args = flags.with_extra(&extra_args);
     program.files_digest = folder.digest();
     // A full database still serves reads and deletions, and the API server is how one makes room.
     let (endpoint, path) = (Endpoint { port: CLIENT_PORT, tls: Some(own_files(etcd)?) }, "/health?exclude=NOSPACE");

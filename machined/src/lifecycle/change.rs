@@ -29,6 +29,11 @@ pub fn check_cluster(old: &Config, new: &Config) -> Result<(), String> {
     let faults = [
         ("secretboxEncryptionSecret", dropped(&old_plane.secretbox_secret, &new_plane.secretbox_secret), unreadable),
         ("aescbcEncryptionSecret", dropped(&old_plane.aescbc_secret, &new_plane.aescbc_secret), unreadable),
+        (
+            "etcd.ca",
+            old_plane.etcd.ca.certificate() != new_plane.etcd.ca.certificate(),
+            "the members of etcd know each other by the current CA; keep it",
+        ),
         ("network.podSubnets", old.pod_subnets != new.pod_subnets, in_use),
         ("network.serviceSubnets", old.service_subnets != new.service_subnets, in_use),
         (
