@@ -1,11 +1,23 @@
 use std::path::PathBuf;
 
-const PROTOS: [&str; 6] =
-    ["cluster.proto", "corten.proto", "corten_upgrade.proto", "cosi.proto", "machine.proto", "storage.proto"];
+const PROTOS: [&str; 7] = [
+    "cluster.proto",
+    "corten.proto",
+    "corten_config.proto",
+    "corten_upgrade.proto",
+    "cosi.proto",
+    "machine.proto",
+    "storage.proto",
+];
 
 /// Messages that can hold keys. `lib.rs` gives them a `Debug` that shows nothing.
-const SECRET: [&str; 4] =
-    [".common.Data", ".cosi.resource.MachineConfigSpec", ".cosi.resource.Spec", ".machine.ApplyConfigurationRequest"];
+const SECRET: [&str; 5] = [
+    ".common.Data",
+    ".corten.v1.ConfigText",
+    ".cosi.resource.MachineConfigSpec",
+    ".cosi.resource.Spec",
+    ".machine.ApplyConfigurationRequest",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -19,6 +31,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .skip_debug(SECRET)
         // Skipping covers nested types too.
         .enum_attribute(".machine.ApplyConfigurationRequest.Mode", "#[derive(Debug)]")
+        .enum_attribute(".machine.ApplyConfigurationRequest.Safeguard", "#[derive(Debug)]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

@@ -1,9 +1,11 @@
 //! The node API: wire types, the role each method needs, and how apid tells machined who calls.
 
+mod arrival;
 mod caller;
 mod events;
 mod methods;
 
+pub use arrival::Arrival;
 pub use caller::{Access, Caller, Role};
 pub use events::EventPayload;
 pub use methods::{METHODS, Method, Replies};
@@ -81,4 +83,4 @@ macro_rules! hide_debug {
     )*};
 }
 
-hide_debug!(common::Data, cosi::MachineConfigSpec, cosi::Spec, machine::ApplyConfigurationRequest);
+hide_debug!(common::Data, corten::ConfigText, cosi::MachineConfigSpec, cosi::Spec, machine::ApplyConfigurationRequest);

@@ -46,6 +46,9 @@ const fn method(path: &'static str, roles: &'static [Role], replies: Replies) ->
 /// machined itself keeps sensitive resources from all but admins.
 pub const METHODS: &[Method] = &[
     method("/cluster.ClusterService/HealthCheck", READER, Replies::Stream),
+    method("/corten.v1.ConfigService/Confirm", ADMIN, Replies::Envelope),
+    method("/corten.v1.ConfigService/GetConfig", ADMIN, Replies::Envelope),
+    method("/corten.v1.ConfigService/ListRevisions", READER, Replies::Envelope),
     method("/corten.v1.EtcdService/Rejoin", ADMIN, Replies::Envelope),
     method("/corten.v1.EtcdService/SaveSnapshot", OPERATOR, Replies::Envelope),
     method("/corten.v1.ImageService/Import", ADMIN, Replies::Envelope),
@@ -173,6 +176,8 @@ mod tests {
         assert_eq!(
             admin_only,
             [
+                "Confirm",
+                "GetConfig",
                 "Rejoin",
                 "Import",
                 "UpgradeKubernetes",

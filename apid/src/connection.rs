@@ -88,6 +88,7 @@ impl Server {
     }
 
     async fn converse(self: Arc<Self>, socket: TcpStream, address: SocketAddr, mut seat: Seat) {
+        let arrival = corten_api::Arrival { from: address.ip(), opened: corten_node::since_boot() };
         let handshake = TlsAcceptor::from(self.trust.current().tls.clone()).accept(socket);
         let stream = tokio::select! {
             _ = &mut seat => return,
@@ -108,7 +109,8 @@ impl Server {
         }
 
         let machined = Arc::new(Machined::new(self.machined_socket.clone()));
-        let service = hyper::service::service_fn(|request| {
+        let service = hyper::service::service_fn(|mut request: http::Request<_>| {
+            arrival.write_header(request.headers_mut());
             let (peer, machined) = (peer.clone(), machined.clone());
             async move { Ok::<_, Infallible>(crate::call::answer(request, peer, machined).await) }
         });

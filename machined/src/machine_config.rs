@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use corten_config::{Config, Split};
 use serde::{Serialize, Serializer};
+use sha2::{Digest, Sha256};
 
 use crate::runtime::{Definition, Resource, Store};
 
@@ -19,6 +20,8 @@ pub struct MachineConfig {
 
 impl MachineConfig {
     pub const ID: &str = "v1alpha1";
+    /// Exists only while the next boot would run with another config.
+    pub const NEXT_BOOT: &str = "persistent";
 
     /// `None` in maintenance mode.
     pub fn active(store: &Store) -> Option<Arc<Self>> {
@@ -37,6 +40,27 @@ impl Resource for MachineConfig {
     const DEFINITION: Definition = Definition::new("config", "MachineConfigs.config.talos.dev", "MachineConfig")
         .aliases(&["mc", "mcs"])
         .sensitive();
+}
+
+/// The `corten/v1` documents of the config that the node runs with, if it has any.
+#[derive(PartialEq, Serialize)]
+pub struct CortenConfig {
+    documents: String,
+}
+
+impl CortenConfig {
+    pub fn of(documents: &Split) -> Option<Self> {
+        (!documents.corten.is_empty()).then(|| Self { documents: documents.corten.clone() })
+    }
+}
+
+impl Resource for CortenConfig {
+    const DEFINITION: Definition =
+        Definition::new("config", "CortenConfigs.config.corten.dev", "CortenConfig").sensitive();
+}
+
+pub fn digest(text: &str) -> String {
+    hex::encode(Sha256::digest(text))
 }
 
 #[cfg(test)]

@@ -89,5 +89,6 @@ async fn run() -> anyhow::Result<()> {
             on_button.begin(PowerAction::PowerOff, false);
         }
     });
-    rpc::serve(store.clone(), logs, supervisor, power).await
+    let applier = lifecycle::Applier::start(store.clone(), power.clone(), runtime.gatekeepers.clone());
+    rpc::serve(store.clone(), logs, supervisor, power, applier).await
 }

@@ -150,7 +150,13 @@ impl MachineService for Mock {
         let warnings = vec!["a warning".into()];
         envelope!(
             ApplyConfigurationResponse,
-            ApplyConfiguration { warnings: warnings, mode: 2, mode_details: "Applied".into() }
+            ApplyConfiguration {
+                warnings: warnings,
+                mode: 2,
+                mode_details: "Applied".into(),
+                trial: String::new(),
+                new_addresses: Vec::new()
+            }
         )
     }
 

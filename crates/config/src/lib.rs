@@ -13,6 +13,8 @@ mod lower;
 pub mod model;
 pub mod osconfig;
 mod patch;
+mod ranges;
+mod review;
 pub mod schema;
 mod secrets;
 mod yaml;
@@ -23,5 +25,7 @@ pub use generate::{DEFAULT_INSTALL_DISK, DEFAULT_KUBERNETES_VERSION, GenerateOpt
 pub use lower::{Parsed, manifest_objects, parse, parse_endpoint, parse_stored};
 pub use model::*;
 pub use patch::{Patch, patch, set_image};
+pub use ranges::Ranges;
+pub use review::Review;
 pub use secrets::SecretsBundle;
 pub use yaml::MAX_CONFIG_BYTES;

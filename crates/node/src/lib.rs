@@ -26,3 +26,8 @@ pub const SANDBOX_REBOOT_STATUS: i32 = 133;
 pub fn in_sandbox() -> bool {
     std::env::var(SANDBOX_ENV.0).is_ok_and(|value| value == SANDBOX_ENV.1)
 }
+
+/// A clock that means the same to every process of a boot, and that setting the date does not move.
+pub fn since_boot() -> std::time::Duration {
+    nix::time::ClockId::CLOCK_BOOTTIME.now().map(Into::into).unwrap_or_default()
+}

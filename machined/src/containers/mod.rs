@@ -9,6 +9,7 @@ mod import;
 mod overrides;
 mod registries;
 mod service;
+mod stop;
 
 pub use binaries::{ComponentBinary, fetch_binary, needs_pull, pull_warnings, retain_binaries};
 pub use binary_store::BinaryStore;

@@ -84,7 +84,9 @@ impl Controller for ContainerdService {
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
         let Some(active) = kubernetes_config(pass) else {
-            pass.put(SERVICE, ServiceSpec::Off);
+            if super::stop::stop_all_pods(pass).await? {
+                pass.put(SERVICE, ServiceSpec::Off);
+            }
             return Ok(());
         };
         let spec = if !ephemeral_is_ready(pass) {

@@ -69,6 +69,7 @@ impl KernelSettings {
 
 impl Controller for KernelSettings {
     const NAME: &'static str = "kernel";
+    const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
         wiring.input::<MachineConfig>().output::<KernelStatus>();

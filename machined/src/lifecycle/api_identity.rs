@@ -89,6 +89,7 @@ pub struct ApiIdentityFile;
 
 impl Controller for ApiIdentityFile {
     const NAME: &'static str = "api-identity";
+    const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
         wiring.input::<ApiTrust>().input::<NodeAddress>().input::<HostnameStatus>();

@@ -77,7 +77,7 @@ pub fn warnings(old: &Config, new: &Config, node_name: Option<&str>) -> Vec<Stri
         ));
     }
     if old.kubernetes_enabled && !new.kubernetes_enabled {
-        warnings.push("Kubernetes is turned off, but its containers run on until the node reboots".to_owned());
+        warnings.push("Kubernetes is turned off, and its pods are stopped without a drain".to_owned());
     }
     warnings
 }

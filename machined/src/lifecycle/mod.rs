@@ -3,20 +3,31 @@
 mod api_identity;
 mod apply;
 mod change;
+mod commit;
 mod console;
+mod history;
 mod power;
 mod reset;
 mod status;
 mod stored;
+mod trial;
 
 pub use api_identity::ApiTrust;
-pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest};
+pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest, CurrentConfig, DEFAULT_TIMEOUT, Safeguard};
+pub use history::{History, Revision};
 pub use power::{Power, PowerOperation};
 pub use reset::Reset;
 pub use status::{MachineStatus, Stage};
-pub use stored::{drop_config_for, keep_config_for, load, saved_documents, staged_documents};
+pub use stored::{drop_config_for, keep_config_for, saved_documents, staged_documents};
+pub use trial::{ConfigTrial, ConfirmError};
 
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Store};
+
+/// Puts the config that this boot runs with into the store. It blocks.
+pub fn load(store: &Store) {
+    stored::load(store);
+    trial::resume(store);
+}
 
 pub fn spawn(runtime: &Runtime) {
     runtime.spawn(api_identity::ApiIdentityFile);

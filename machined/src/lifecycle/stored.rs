@@ -15,9 +15,10 @@ use corten_node::paths;
 use corten_pki::{Certificate, CertificateAuthority, PrivateKey};
 use serde::{Deserialize, Serialize};
 
+use super::trial::Record;
 use super::{ApiTrust, change};
 use crate::containers::DefaultVersions;
-use crate::machine_config::MachineConfig;
+use crate::machine_config::{CortenConfig, MachineConfig};
 use crate::runtime::{Condition, ConditionState, Store};
 
 const FORMAT: u32 = 1;
@@ -115,7 +116,15 @@ impl StoredConfig {
         })
     }
 
-    fn is_readable(&self) -> bool {
+    pub fn documents(&self) -> &str {
+        &self.documents
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.is_kept
+    }
+
+    pub fn is_readable(&self) -> bool {
         self.trust().is_ok() && corten_config::parse_stored(self.documents.as_bytes()).is_ok()
     }
 
@@ -128,7 +137,9 @@ impl StoredConfig {
         for warning in warnings.iter().filter(|warning| warning.is_passed_over()) {
             tracing::warn!("in the stored config, {warning}");
         }
-        store.put(MachineConfig::ID, MachineConfig { config, documents: corten_config::split(bytes)? });
+        let documents = corten_config::split(bytes)?;
+        store.replace_all(CortenConfig::of(&documents).map(|own| (MachineConfig::ID.to_owned(), own)));
+        store.put(MachineConfig::ID, MachineConfig { config, documents });
         if self.is_kept {
             let reason = "a config that this release can read; it runs the one from before it was last left".to_owned();
             store.put(CONDITION, Condition { state: ConditionState::Waiting, reason });
@@ -157,7 +168,12 @@ pub fn keep_config_for(slot: Slot) -> anyhow::Result<()> {
 }
 
 pub fn drop_config_for(slot: Slot) -> anyhow::Result<()> {
-    match std::fs::remove_file(kept_path(slot)) {
+    remove_durably(&kept_path(slot))
+}
+
+/// For a file directly in STATE, which need not exist.
+pub(super) fn remove_durably(path: &Path) -> anyhow::Result<()> {
+    match std::fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => Ok(removed.and_then(|()| std::fs::File::open(paths::STATE)?.sync_all())?),
     }
@@ -180,13 +196,40 @@ fn choose(saved: &Path, kept: Option<&Path>) -> anyhow::Result<Option<StoredConf
     })
 }
 
-/// What the next boot runs with.
-pub fn saved_documents() -> anyhow::Result<Option<String>> {
-    Ok(StoredConfig::read(&saved_path())?.map(|saved| saved.documents))
+/// What a boot runs with when no config is on trial.
+pub(super) fn good() -> anyhow::Result<Option<StoredConfig>> {
+    choose(&saved_path(), crate::storage::running_slot()?.map(kept_path).as_deref())
 }
 
-/// What the next boot runs with, if that is another config than this one's.
+pub(super) fn active() -> anyhow::Result<Option<StoredConfig>> {
+    StoredConfig::read(&active_path())
+}
+
+/// What the next boot runs with.
+pub fn saved_documents() -> anyhow::Result<Option<String>> {
+    Ok(match Record::read()?.filter(Record::outlives_this_boot) {
+        Some(record) => Some(record.config.documents.clone()),
+        None => StoredConfig::read(&saved_path())?.map(|saved| saved.documents),
+    })
+}
+
+/// Shows what the next boot runs with, while that is another config than this one's. It blocks.
+pub(super) fn publish_next_boot(store: &Store) -> anyhow::Result<()> {
+    let next = saved_documents()?;
+    store.remove::<MachineConfig>(MachineConfig::NEXT_BOOT);
+    if let Some((next, _)) = next.zip(active()?).filter(|(next, active)| !active.is_kept && *next != active.documents) {
+        let (config, documents) =
+            (corten_config::parse_stored(next.as_bytes())?.config, corten_config::split(next.as_bytes())?);
+        store.put(MachineConfig::NEXT_BOOT, MachineConfig { config, documents });
+    }
+    Ok(())
+}
+
+/// A config that the node has not settled on: one that is staged for the next boot, or on trial.
 pub fn staged_documents() -> anyhow::Result<Option<String>> {
+    if let Some(record) = Record::read()? {
+        return Ok(Some(record.config.documents.clone()));
+    }
     let both = StoredConfig::read(&saved_path())?.zip(StoredConfig::read(&active_path())?);
     Ok(both
         .filter(|(saved, active)| !active.is_kept && saved.documents != active.documents)
@@ -196,15 +239,13 @@ pub fn staged_documents() -> anyhow::Result<Option<String>> {
 /// Puts the node's config, if it has one, into the store. It blocks.
 pub fn load(store: &Store) {
     store.register::<MachineConfig>();
+    store.register::<CortenConfig>();
     let load = || match StoredConfig::read(&active_path())? {
         Some(active) => active.publish(store),
-        None if crate::storage::mount_state()? => {
-            let kept = crate::storage::running_slot()?.map(kept_path);
-            choose(&saved_path(), kept.as_deref())?.map_or(Ok(()), |chosen| {
-                chosen.record_as_active();
-                chosen.publish(store)
-            })
-        }
+        None if crate::storage::mount_state()? => good()?.map_or(Ok(()), |chosen| {
+            chosen.record_as_active();
+            chosen.publish(store)
+        }),
         None => Ok(()),
     };
     if let Err(error) = load() {

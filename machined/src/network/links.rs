@@ -59,6 +59,7 @@ pub struct Links {
 
 impl Controller for Links {
     const NAME: &'static str = "network";
+    const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
         wiring.input::<MachineConfig>().input::<ExtraRoute>().input::<ExtraAddress>();

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use corten_api::common::Data;
-use corten_api::machine::apply_configuration_request::Mode;
 use corten_api::machine::machine_service_server::MachineService;
 use corten_api::machine::*;
 use corten_node::init_request::PowerAction;
@@ -13,7 +12,6 @@ use super::etcd_members::{self, refused};
 use super::{Node, Replies, Reply, announce, failed, images, inventory, services, streams};
 use crate::etcd::{self, BootstrapError};
 use crate::facts::{ControlPlaneFacts, NoFacts};
-use crate::lifecycle::{ApplyError, ApplyMode, ApplyRequest};
 use crate::machine_config::MachineConfig;
 use crate::services::Order;
 
@@ -60,38 +58,7 @@ impl MachineService for Node {
         &self,
         request: Request<ApplyConfigurationRequest>,
     ) -> Reply<ApplyConfigurationResponse> {
-        let caller = announce(&request, "apply a config")?;
-        let keep_corten_documents = !corten_api::is_corten_client(request.metadata());
-        let request = request.into_inner();
-        let mode = match Mode::try_from(request.mode) {
-            Ok(Mode::Auto) => ApplyMode::Auto,
-            Ok(Mode::NoReboot) => ApplyMode::NoReboot,
-            Ok(Mode::Reboot) => ApplyMode::Reboot,
-            Ok(Mode::Staged) => ApplyMode::Staged,
-            Ok(Mode::Try) | Err(_) => {
-                return Err(Status::invalid_argument("this release has the modes auto, no-reboot, reboot and staged"));
-            }
-        };
-        let (text, dry_run, is_anonymous) = (request.data, request.dry_run, caller.is_anonymous());
-        let applied =
-            self.applier.apply(ApplyRequest { text, mode, dry_run, is_anonymous, keep_corten_documents }).await;
-        let applied = applied.map_err(|error| match error {
-            ApplyError::Invalid(_) => Status::invalid_argument(error.to_string()),
-            ApplyError::Owned => Status::permission_denied(error.to_string()),
-            ApplyError::Refused(_) => Status::failed_precondition(error.to_string()),
-            ApplyError::Failed(_) => Status::internal(error.to_string()),
-        })?;
-        let mode = match applied.mode {
-            ApplyMode::Reboot => Mode::Reboot,
-            ApplyMode::Staged => Mode::Staged,
-            ApplyMode::Auto | ApplyMode::NoReboot => Mode::NoReboot,
-        };
-        let message = ApplyConfiguration {
-            metadata: None,
-            warnings: applied.warnings,
-            mode: mode.into(),
-            mode_details: applied.details,
-        };
+        let message = super::config::apply(self, request).await?;
         Ok(Response::new(ApplyConfigurationResponse { messages: vec![message] }))
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Wire types stay in this folder.
 
+mod config;
 mod etcd;
 mod etcd_members;
 mod event_sink;
@@ -24,6 +25,7 @@ use std::time::SystemTime;
 use anyhow::Context;
 use corten_api::Caller;
 use corten_api::cluster::cluster_service_server::ClusterServiceServer;
+use corten_api::corten::config_service_server::ConfigServiceServer;
 use corten_api::corten::etcd_service_server::EtcdServiceServer;
 use corten_api::corten::image_service_server::ImageServiceServer;
 use corten_api::corten::kubernetes_service_server::KubernetesServiceServer;
@@ -84,13 +86,25 @@ fn listen() -> std::io::Result<UnixListener> {
 }
 
 /// Call it after every controller is spawned, so that all resource types are known.
-pub async fn serve(store: Store, logs: Logs, supervisor: SupervisorHandle, power: Power) -> anyhow::Result<()> {
+pub async fn serve(
+    store: Store,
+    logs: Logs,
+    supervisor: SupervisorHandle,
+    power: Power,
+    applier: Applier,
+) -> anyhow::Result<()> {
     resources::publish_definitions(&store);
-    let (applier, events) = (Applier::new(store.clone(), power.clone()), events::EventLog::record(&store));
+    let (heard, events) = (store.clone(), events::EventLog::record(&store));
+    let hear = move |request| {
+        config::hear(&heard, &request);
+        Ok(request)
+    };
     tokio::spawn(event_sink::run(store.clone(), events.clone()));
     let upgrader = Upgrader::new(store.clone(), power.clone());
     let node = Node { store, logs, supervisor, power, applier, upgrader, events };
     let server = tonic::transport::Server::builder()
+        .layer(tonic::service::InterceptorLayer::new(hear))
+        .add_service(ConfigServiceServer::new(node.clone()))
         .add_service(MachineServiceServer::new(node.clone()))
         .add_service(EtcdServiceServer::new(node.clone()))
         .add_service(ClusterServiceServer::new(node.clone()))

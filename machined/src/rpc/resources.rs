@@ -138,7 +138,15 @@ impl State for Node {
     async fn get(&self, request: Request<cosi::GetRequest>) -> Reply<cosi::GetResponse> {
         let asked = request.get_ref();
         let definition = self.readable(&request, &asked.namespace, &asked.r#type)?;
-        let entry = self.store.entries(definition).into_iter().find(|entry| entry.id == asked.id);
+        let find = |id: &str| self.store.entries(definition).into_iter().find(|entry| entry.id == id);
+        // With nothing staged, the next boot runs with the active config.
+        let is_next_boot = definition == MachineConfig::DEFINITION && asked.id == MachineConfig::NEXT_BOOT;
+        let active = || find(MachineConfig::ID).filter(|_| is_next_boot);
+        let entry = find(&asked.id).or_else(|| {
+            let mut entry = active()?;
+            entry.id.clone_from(&asked.id);
+            Some(entry)
+        });
         let entry =
             entry.ok_or_else(|| Status::not_found(format!("there is no {} {:?}", definition.singular, asked.id)))?;
         Ok(Response::new(cosi::GetResponse { resource: Some(to_wire(definition, &entry)?) }))

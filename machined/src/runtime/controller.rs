@@ -8,7 +8,8 @@ use futures_util::FutureExt;
 use serde::Serialize;
 use tokio::sync::Notify;
 
-use super::{Definition, Resource, Store, backoff};
+use super::settle::PassCount;
+use super::{Definition, Gatekeepers, Resource, Store, backoff};
 
 /// Every controller runs at least this often, to undo drift that no event reports.
 const RESYNC: Duration = Duration::from_secs(60);
@@ -17,6 +18,8 @@ const RESYNC: Duration = Duration::from_secs(60);
 pub trait Controller: Send + 'static {
     /// The id of its [`Condition`].
     const NAME: &'static str;
+    /// Whether what it does decides if a client reaches the API.
+    const IS_GATEKEEPER: bool = false;
 
     fn wire(wiring: &Wiring);
 
@@ -136,6 +139,7 @@ impl Resource for Condition {
 #[derive(Clone, Default)]
 pub struct Runtime {
     store: Store,
+    pub gatekeepers: Gatekeepers,
 }
 
 impl Runtime {
@@ -147,12 +151,16 @@ impl Runtime {
     pub fn spawn<C: Controller>(&self, mut controller: C) -> Waker {
         let (store, waker) = (self.store.clone(), Waker::default());
         C::wire(&Wiring { store: &store, waker: &waker });
-        let handle = waker.clone();
+        let (handle, count) = (waker.clone(), PassCount::default());
+        if C::IS_GATEKEEPER {
+            self.gatekeepers.add(waker.clone(), count.clone());
+        }
         tokio::spawn(async move {
             let mut failed_passes = 0u32;
             loop {
                 let (waiting, failures) = (Vec::new(), Vec::new());
                 let mut pass = Pass { store: store.clone(), waker: waker.clone(), waiting, failures, recheck: RESYNC };
+                count.send_modify(|count| *count += 1);
                 // A bug in one controller must not take the API down with it.
                 match AssertUnwindSafe(controller.reconcile(&mut pass)).catch_unwind().await {
                     Ok(Ok(())) => {}
@@ -160,6 +168,7 @@ impl Runtime {
                     Err(_) => pass.failures.push("it panicked; see `osctl logs machined`".to_owned()),
                 }
                 let delay = finish(C::NAME, &mut pass, &mut failed_passes);
+                count.send_modify(|count| *count += 1);
                 // Cancel safety: a wake that races with the timeout is followed by a pass either way.
                 let _ = tokio::time::timeout(delay, waker.woken()).await;
                 // A controller that wakes itself must not starve the one thread.

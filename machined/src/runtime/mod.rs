@@ -6,9 +6,11 @@
 mod backoff;
 mod controller;
 mod resource;
+mod settle;
 mod store;
 
 pub use backoff::backoff;
 pub use controller::{Condition, ConditionState, Controller, Pass, Runtime, Waker, Wiring};
 pub use resource::{Definition, Resource};
+pub use settle::Gatekeepers;
 pub use store::{Change, Entry, Store};

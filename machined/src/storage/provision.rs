@@ -21,10 +21,11 @@ enum Work {
     Install(Box<Install>),
 }
 
-#[derive(Debug)]
-pub struct Provisioned {
-    /// The node runs from the ISO, and should now start from its disk.
-    pub needs_reboot: bool,
+impl Plan {
+    /// The node runs from the ISO, and will have to start from its disk.
+    pub fn needs_reboot(&self) -> bool {
+        !matches!(self.0, Work::Sandbox) && matches!(system_disk::root_source(), Ok(RootSource::Iso { .. }))
+    }
 }
 
 /// Changes nothing. Once there is a system disk, the install settings are ignored.
@@ -44,17 +45,15 @@ pub fn plan(config: &Config) -> Result<Plan> {
     Ok(Plan(Work::Volumes(disk)))
 }
 
-/// Carries out the plan, then calls `save` with STATE mounted. Blocks. EPHEMERAL is made once the
+/// Carries out the plan, and leaves STATE mounted. Blocks. EPHEMERAL is made once the
 /// saved config is in use. After a failure or a power cut at any point, it can simply be run again.
-pub fn provision(plan: Plan, save: impl FnOnce() -> Result<()>) -> Result<Provisioned> {
+pub fn provision(plan: Plan) -> Result<()> {
     let disk = match plan.0 {
-        Work::Sandbox => return save().map(|()| Provisioned { needs_reboot: false }),
+        Work::Sandbox => return Ok(()),
         Work::Volumes(disk) => disk,
         Work::Install(install) => install.run()?,
     };
-    volumes::ensure_state(&disk)?;
-    save()?;
-    Ok(Provisioned { needs_reboot: matches!(system_disk::root_source()?, RootSource::Iso { .. }) })
+    volumes::ensure_state(&disk)
 }
 
 impl fmt::Display for Plan {

@@ -242,7 +242,7 @@ fn check_undisturbed(store: &Store) -> Result<()> {
     // Its faults would be blamed on the release, and would follow the node back to the old slot.
     ensure!(
         !matches!(lifecycle::staged_documents(), Ok(Some(_))),
-        "a config is staged; reboot into it first, or apply the current one again"
+        "a config is staged or on trial; reboot into it or let its trial end first, or apply the current one again"
     );
     Ok(())
 }

@@ -3,6 +3,8 @@
 pub mod apply_config;
 pub mod bootstrap;
 pub mod config;
+mod config_history;
+mod edit_config;
 mod etcd;
 mod etcd_members;
 mod get;
@@ -29,6 +31,15 @@ pub enum Command {
     /// Give nodes a machine config
     #[command(after_help = "Example:\n  osctl apply-config --insecure -n 10.0.0.2 -f controlplane.yaml")]
     ApplyConfig(apply_config::Args),
+    /// Patch the configs of running nodes
+    #[command(after_help = "Example:\n  osctl patch mc -n 10.0.0.2,10.0.0.3 -p @labels.yaml --dry-run")]
+    Patch(edit_config::PatchArgs),
+    /// Edit the configs of running nodes in $EDITOR
+    #[command(after_help = "Example:\n  osctl edit mc -n 10.0.0.2")]
+    Edit(edit_config::Target),
+    /// List, show and restore the configs that a node has had
+    #[command(after_help = "Examples:\n  osctl config-history\n  osctl config-history restore 6 -n 10.0.0.2")]
+    ConfigHistory(config_history::Args),
     /// Start a new cluster on one control plane. Run it once for each cluster
     #[command(after_help = "Example:\n  osctl bootstrap -n 10.0.0.2")]
     Bootstrap,
@@ -85,6 +96,9 @@ pub enum Command {
 pub async fn run(options: &Options, command: Command) -> Result<()> {
     match command {
         Command::ApplyConfig(args) => apply_config::run(options, args).await,
+        Command::Patch(args) => edit_config::patch(options, args).await,
+        Command::Edit(args) => edit_config::edit(options, args).await,
+        Command::ConfigHistory(args) => config_history::run(options, args).await,
         Command::Bootstrap => bootstrap::run(options).await,
         Command::Health(args) => health::run(options, args).await,
         Command::Kubeconfig(args) => kubeconfig::run(options, args).await,

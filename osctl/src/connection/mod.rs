@@ -55,6 +55,19 @@ impl Node {
         Node { name: endpoint.to_string(), endpoints: vec![endpoint], target: None, credentials }
     }
 
+    /// The ways to this node once it has taken `address`.
+    pub fn moved_to(&self, address: std::net::IpAddr) -> Vec<Node> {
+        let at = Node::at(Endpoint { host: address.into(), port: corten_api::PORT }, self.credentials.clone());
+        let target = self.target.as_ref().and_then(|_| at.name.parse().ok());
+        let through = target.map(|target| Node { name: at.name.clone(), target: Some(target), ..self.clone() });
+        // Behind a forwarded port, the node's own addresses mean nothing on this machine.
+        let is_forwarded = |endpoint: &Endpoint| {
+            let host = endpoint.host.to_str();
+            host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
+        };
+        through.into_iter().chain((!self.endpoints.iter().any(is_forwarded)).then_some(at)).collect()
+    }
+
     /// Tries once.
     pub async fn connect(&self) -> Result<Connection> {
         let dials = self.endpoints.iter().map(|endpoint| self.credentials.dial(endpoint).boxed());

@@ -8,11 +8,14 @@ use clap::{Args, Subcommand, ValueEnum};
 use corten_config::osconfig::OsConfig;
 use corten_config::{
     DEFAULT_DNS_DOMAIN, DEFAULT_INSTALL_DISK, DEFAULT_KUBERNETES_VERSION, GenerateOptions, MachineType, Position,
-    SecretsBundle,
+    Ranges, SecretsBundle,
 };
 
 use super::{load_patches, refusal, write_all};
-use crate::{files, progress};
+use crate::{files, output, progress};
+
+const PLANNING: &str = "Planning the ranges, which any of these turns on";
+const DEFAULT_CAPACITY: u32 = 256;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,6 +32,18 @@ pub enum Command {
     /// Generate controlplane.yaml, worker.yaml and an osconfig
     #[command(after_help = "Example:\n  osctl gen config demo https://10.0.0.2:6443 --with-secrets secrets.yaml")]
     Config(Box<ConfigOptions>),
+    /// Print a JSON Schema of the machine config, or a reference of its keys
+    #[command(after_help = "Example:\n  osctl gen schema > corten.schema.json")]
+    Schema {
+        #[arg(long, value_enum, default_value = "json")]
+        format: SchemaFormat,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SchemaFormat {
+    Json,
+    Markdown,
 }
 
 #[derive(Args)]
@@ -66,6 +81,15 @@ pub struct ConfigOptions {
     /// The cluster's DNS domain
     #[arg(long, value_name = "DOMAIN", default_value = DEFAULT_DNS_DOMAIN)]
     dns_domain: String,
+    /// Plan the pod and service ranges within this IPv4 range [default: 10.244.0.0/16]
+    #[arg(long, value_name = "CIDR", help_heading = PLANNING)]
+    cluster_cidr: Option<ipnet::Ipv4Net>,
+    /// Make room for this many services [default: 256]
+    #[arg(long, value_name = "N", help_heading = PLANNING)]
+    max_services: Option<u32>,
+    /// Make room for this many pods on each node [default: 256]
+    #[arg(long, value_name = "N", help_heading = PLANNING)]
+    max_pods_per_node: Option<u32>,
     /// A patch for both machine configs, or @FILE. May be repeated
     #[arg(long, value_name = "PATCH", allow_hyphen_values = true)]
     config_patch: Vec<String>,
@@ -114,7 +138,21 @@ pub fn run(command: Command) -> Result<()> {
             write_all(&[(output, SecretsBundle::generate(SystemTime::now())?.to_yaml())], force)
         }
         Command::Config(options) => config(&options),
+        Command::Schema { format: SchemaFormat::Json } => output::print(&corten_config::schema::json_schema()),
+        Command::Schema { format: SchemaFormat::Markdown } => output::print(&corten_config::schema::reference()),
     }
+}
+
+fn plan_ranges(options: &ConfigOptions) -> Result<Option<Ranges>> {
+    let counts = [options.max_services, options.max_pods_per_node];
+    if options.cluster_cidr.is_none() && counts == [None; 2] {
+        return Ok(None);
+    }
+    let cluster = options.cluster_cidr.map_or_else(|| corten_config::DEFAULT_POD_SUBNET.to_string().parse(), Ok)?;
+    let [services, pods] = counts.map(|count| count.unwrap_or(DEFAULT_CAPACITY));
+    let ranges = Ranges::plan(cluster, services, pods).map_err(anyhow::Error::msg)?;
+    progress::note(&ranges.to_string());
+    Ok(Some(ranges))
 }
 
 fn config(options: &ConfigOptions) -> Result<()> {
@@ -144,10 +182,14 @@ fn config(options: &ConfigOptions) -> Result<()> {
             .map_err(|errors| refusal(&format!("{} is not a valid secrets file", path.display()), &errors))?,
         None => SecretsBundle::generate(SystemTime::now())?,
     };
-    let common = load_patches(&options.config_patch)?;
+    let (common, ranges) = (load_patches(&options.config_patch)?, plan_ranges(options)?);
     let machine_config = |name, machine_type, own_patches| {
         let patches = [common.clone(), load_patches(own_patches)?].concat();
-        let generated = corten_config::generate(&settings, &secrets, machine_type);
+        let mut generated = corten_config::generate(&settings, &secrets, machine_type);
+        if let Some(ranges) = ranges {
+            let planned = ranges.patch(machine_type == MachineType::ControlPlane)?;
+            generated = corten_config::patch(generated.as_bytes(), &[planned])?;
+        }
         let text = corten_config::patch(generated.as_bytes(), &patches)
             .map_err(|errors| refusal(&format!("{name} cannot be patched"), &errors))?;
         check(name, &text).map(|()| text)

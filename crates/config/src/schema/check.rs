@@ -76,7 +76,7 @@ pub(crate) fn warn_of_unused(cursor: &Cursor, field: &Field, machine_type: Machi
     }
 }
 
-fn asks_for_nothing(node: &Node, field: &Field) -> bool {
+pub(crate) fn asks_for_nothing(node: &Node, field: &Field) -> bool {
     match (&node.value, field.shape) {
         (Value::Null, _) => true,
         (_, Shape::Bool) => node.boolean() == Some(field.quiet == Some("true")),

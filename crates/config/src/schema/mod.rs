@@ -4,12 +4,14 @@
 
 mod check;
 mod cluster;
+mod describe;
 mod documents;
 mod machine;
 mod network;
 mod storage;
 
-pub(crate) use check::{check, nearest, warn_of_unused};
+pub(crate) use check::{asks_for_nothing, check, nearest, warn_of_unused};
+pub use describe::{json_schema, reference};
 pub use documents::{CORTEN_API_VERSION, KINDS, MAIN};
 
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,9 @@ mod host_services;
 mod images;
 mod meaning;
 mod patches;
+mod reference;
 mod refusals;
+mod review;
 
 use std::sync::LazyLock;
 use std::time::SystemTime;
