@@ -47,12 +47,19 @@ const SANDBOX: &[Test] = &[
     ("a_deleted_node_comes_back_with_a_working_network", life::a_deleted_node_comes_back_with_a_working_network),
     ("kubernetes_upgrade", kubernetes::upgrade_from_a_registry_to_the_bundle),
     ("a_drain_respects_budgets_and_spares_bare_pods", drain::a_drain_respects_budgets_and_spares_bare_pods),
+    ("both_clients_change_a_config", scenarios::applying::both_clients_change_a_config),
+    ("a_config_that_cuts_off_the_api_is_reverted", scenarios::reverting::a_config_that_cuts_off_the_api_is_reverted),
 ];
 
 const CLUSTER: &[Test] = &[
     ("a_cluster_grows_and_shrinks", members::a_cluster_grows_and_shrinks),
     ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),
+    ("only_what_changed_restarts", scenarios::applying::only_what_changed_restarts),
+    (
+        "a_config_from_another_node_is_confirmed_or_reverted",
+        scenarios::reverting::a_config_from_another_node_is_confirmed_or_reverted,
+    ),
 ];
 
 const INSTALL: &[Test] = &[
@@ -71,6 +78,7 @@ const VM: &[Test] = &[
     ("broken_upgrades_fall_back", fallback::broken_upgrades_fall_back),
     ("upgrades_are_prepared_staged_and_undone", upgrades::upgrades_are_prepared_staged_and_undone),
     ("pods_and_kubernetes_outlive_upgrades", upgrades::pods_and_kubernetes_outlive_upgrades),
+    ("a_wrong_vlan_is_reverted_across_a_power_cut", scenarios::reverting::a_wrong_vlan_is_reverted_across_a_power_cut),
 ];
 
 const BENCH_SANDBOX: &[Test] = &[
@@ -78,6 +86,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("ready_five", |env| bench::growth::ready_nodes(env, 3, 2)),
     ("ready_thirty", |env| bench::growth::ready_nodes(env, 3, 27)),
     ("node", |env| bench::node::run(env, Sandbox)),
+    ("apply", bench::apply::run),
 ];
 
 const BENCH: &[Test] = &[

@@ -205,9 +205,9 @@ pub(super) fn active() -> anyhow::Result<Option<StoredConfig>> {
     StoredConfig::read(&active_path())
 }
 
-/// What the next boot runs with.
+/// What the next boot runs with, unless a trial fails.
 pub fn saved_documents() -> anyhow::Result<Option<String>> {
-    Ok(match Record::read()?.filter(Record::outlives_this_boot) {
+    Ok(match Record::read()? {
         Some(record) => Some(record.config.documents.clone()),
         None => StoredConfig::read(&saved_path())?.map(|saved| saved.documents),
     })
@@ -215,7 +215,10 @@ pub fn saved_documents() -> anyhow::Result<Option<String>> {
 
 /// Shows what the next boot runs with, while that is another config than this one's. It blocks.
 pub(super) fn publish_next_boot(store: &Store) -> anyhow::Result<()> {
-    let next = saved_documents()?;
+    let next = match Record::read()? {
+        Some(record) if !record.outlives_this_boot() => good()?.map(|good| good.documents),
+        _ => saved_documents()?,
+    };
     store.remove::<MachineConfig>(MachineConfig::NEXT_BOOT);
     if let Some((next, _)) = next.zip(active()?).filter(|(next, active)| !active.is_kept && *next != active.documents) {
         let (config, documents) =

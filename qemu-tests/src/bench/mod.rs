@@ -1,5 +1,6 @@
 //! Benchmarks. Each prints rows of a Markdown table; `docs/testing.md` gives the methods.
 
+pub mod apply;
 pub mod clients;
 pub mod growth;
 pub mod image;

@@ -1,5 +1,6 @@
 //! The tests. Those that take a provisioner have one body for both.
 
+pub mod applying;
 pub mod bad_upgrades;
 pub mod by_hand;
 pub mod disks;
@@ -14,4 +15,5 @@ pub mod network;
 mod node_checks;
 pub mod provisioner;
 pub mod reset;
+pub mod reverting;
 pub mod upgrades;

@@ -12,7 +12,7 @@ use crate::harness::Provisioner::{Qemu, Sandbox};
 use crate::harness::{Cluster, Env, Node, Program, WITHOUT_KUBERNETES, expect_text, step};
 
 /// Runs `work` in the network namespace of a sandbox node.
-fn inside<T: Send>(node: &Node, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn inside<T: Send>(node: &Node, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let supervisor = node.pid.context("the node is off")?;
     let is_init = |process: &PathBuf| {
         fs::read_to_string(process.join("status"))

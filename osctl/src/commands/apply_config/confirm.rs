@@ -27,7 +27,10 @@ const TRY_TIME: Duration = Duration::from_secs(20);
 const MAX_NEW_ADDRESSES: usize = 8;
 
 async fn call(connection: &Connection, trial: &str) -> Result<()> {
-    client(connection).confirm(ConfirmRequest { trial: trial.to_owned() }).await?;
+    let mut request = tonic::Request::new(ConfirmRequest { trial: trial.to_owned() });
+    // A node that forwards the call must not use a connection from before the change either.
+    request.metadata_mut().insert("corten-fresh-connection", tonic::metadata::MetadataValue::from_static("1"));
+    client(connection).confirm(request).await?;
     Ok(())
 }
 
