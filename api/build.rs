@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
-const PROTOS: [&str; 7] = [
+const PROTOS: [&str; 8] = [
     "cluster.proto",
     "corten.proto",
+    "corten_backup.proto",
     "corten_config.proto",
     "corten_upgrade.proto",
     "cosi.proto",
@@ -11,9 +12,11 @@ const PROTOS: [&str; 7] = [
 ];
 
 /// Messages that can hold keys. `lib.rs` gives them a `Debug` that shows nothing.
-const SECRET: [&str; 5] = [
+const SECRET: [&str; 7] = [
     ".common.Data",
+    ".corten.v1.ApplyPolicyRequest",
     ".corten.v1.ConfigText",
+    ".corten.v1.Policy",
     ".cosi.resource.MachineConfigSpec",
     ".cosi.resource.Spec",
     ".machine.ApplyConfigurationRequest",

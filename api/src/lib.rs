@@ -83,4 +83,5 @@ macro_rules! hide_debug {
     )*};
 }
 
+hide_debug!(corten::ApplyPolicyRequest, corten::Policy);
 hide_debug!(common::Data, corten::ConfigText, cosi::MachineConfigSpec, cosi::Spec, machine::ApplyConfigurationRequest);

@@ -3,8 +3,10 @@
 //! One thread runs every controller and the gRPC server. Blocking work goes to tokio's pool, and each
 //! log source has a thread. init starts machined again whenever it ends, and nothing else notices.
 
+mod backup;
 mod cluster;
 mod containers;
+mod encryption;
 mod etcd;
 mod facts;
 mod host;
@@ -14,9 +16,12 @@ mod lifecycle;
 mod logs;
 mod machine_config;
 mod network;
+mod policy;
 mod rpc;
 mod runtime;
+mod seal;
 mod services;
+mod state_file;
 mod storage;
 mod task;
 mod tool;
@@ -81,6 +86,9 @@ async fn run() -> anyhow::Result<()> {
     host::spawn(&runtime);
     containers::spawn(&runtime);
     etcd::spawn(&runtime);
+    encryption::spawn(&runtime, supervisor.clone());
+    runtime.spawn(policy::PolicyFollower::default());
+    backup::spawn(&runtime);
     kubernetes::spawn(&runtime, supervisor.clone());
 
     let on_button = power.clone();

@@ -19,8 +19,8 @@ use clap::{Args, Parser, Subcommand};
 use harness::Env;
 use harness::Provisioner::{Qemu, Sandbox};
 use scenarios::{
-    bad_upgrades, by_hand, disks, drain, etcd, etcd_space, fallback, kubernetes, life, members, network, provisioner,
-    reset, upgrades,
+    backups, bad_upgrades, by_hand, disks, drain, etcd, etcd_space, fallback, kubernetes, life, members, network,
+    provisioner, reset, upgrades,
 };
 use soak::{Seeds, power_cuts, processes};
 
@@ -38,6 +38,7 @@ const SANDBOX: &[Test] = &[
         etcd::etcd_changes_its_minor_after_a_snapshot_and_never_back,
     ),
     ("a_control_plane_that_lost_its_data_rejoins", members::a_control_plane_that_lost_its_data_rejoins),
+    ("a_lost_node_is_recovered_from_its_backup", backups::a_lost_node_is_recovered_from_its_backup),
     ("a_reset_node_starts_a_new_cluster", reset::a_reset_node_starts_a_new_cluster),
     ("reset_never_deletes_across_a_mount_point", reset::reset_never_deletes_across_a_mount_point),
     ("a_shutdown_asks_pods_and_waits_for_no_service", reset::a_shutdown_asks_pods_and_waits_for_no_service),
@@ -59,6 +60,14 @@ const CLUSTER: &[Test] = &[
     (
         "a_config_from_another_node_is_confirmed_or_reverted",
         scenarios::reverting::a_config_from_another_node_is_confirmed_or_reverted,
+    ),
+    (
+        "keys_rotate_twice_and_a_new_machine_recovers_from_s3",
+        backups::keys_rotate_twice_and_a_new_machine_recovers_from_s3,
+    ),
+    (
+        "three_control_planes_come_back_from_s3_after_a_rotation",
+        backups::three_control_planes_come_back_from_s3_after_a_rotation,
     ),
 ];
 
@@ -87,6 +96,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("ready_thirty", |env| bench::growth::ready_nodes(env, 3, 27)),
     ("node", |env| bench::node::run(env, Sandbox)),
     ("apply", bench::apply::run),
+    ("backup", bench::backup::run),
 ];
 
 const BENCH: &[Test] = &[

@@ -198,6 +198,10 @@ impl MachineService for Mock {
         Err(Status::unimplemented("the mock has no etcd"))
     }
 
+    async fn etcd_recover(&self, _: Request<tonic::Streaming<Data>>) -> Reply<EtcdRecoverResponse> {
+        Err(Status::unimplemented("the mock has no etcd"))
+    }
+
     async fn etcd_status(&self, _: Request<()>) -> Reply<EtcdStatusResponse> {
         Err(Status::unimplemented("the mock has no etcd"))
     }

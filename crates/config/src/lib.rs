@@ -13,6 +13,7 @@ mod lower;
 pub mod model;
 pub mod osconfig;
 mod patch;
+pub mod policy;
 mod ranges;
 mod review;
 pub mod schema;

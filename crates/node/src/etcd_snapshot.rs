@@ -44,7 +44,8 @@ fn folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-fn verify(mut file: &File) -> io::Result<u64> {
+/// Checks a snapshot against its digest, and returns its size.
+pub fn verify(mut file: &File) -> io::Result<u64> {
     let size = file.metadata()?.len();
     if size < SECTOR_BYTES || size % SECTOR_BYTES != DIGEST_BYTES {
         return Err(io::Error::other(format!("the snapshot was cut short at {size} bytes")));

@@ -9,6 +9,7 @@ mod download;
 mod pull;
 mod push;
 
+pub use client::settings as http_settings;
 pub use download::download;
 pub use pull::Remote;
 pub use push::push;

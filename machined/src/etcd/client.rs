@@ -56,7 +56,17 @@ impl Client {
         // Every member's certificate has this name, and none has a virtual IP.
         let stream = files.secure(stream, "localhost", b"h2").await?;
         let endpoint = Endpoint::from_static("http://etcd").initial_stream_window_size(WINDOW_BYTES);
-        let channel = etcd_client::Channel::Tonic(crate::http::channel(endpoint, stream).await?);
+        Self::on_channel(crate::http::channel(endpoint, stream).await?).await
+    }
+
+    /// To an etcd that is no member, and listens on a Unix socket.
+    pub async fn on_socket(path: &std::path::Path) -> anyhow::Result<Self> {
+        let channel = Endpoint::from_shared(format!("unix://{}", path.display()))?.connect().await?;
+        Self::on_channel(channel).await
+    }
+
+    async fn on_channel(channel: tonic::transport::Channel) -> anyhow::Result<Self> {
+        let channel = etcd_client::Channel::Tonic(channel);
         Ok(Self { raw: Box::new(call(etcd_client::Client::from_channel(channel, None)).await?) })
     }
 

@@ -8,7 +8,7 @@ mod data;
 mod defrag;
 #[allow(dead_code)]
 mod election;
-#[allow(dead_code)]
+mod follower;
 mod founding;
 mod membership;
 mod plan;
@@ -28,12 +28,13 @@ pub use admin::{forfeit_leadership, hand_over, leave, leave_for_reset, must_leav
 pub use binary::prepare_for_upgrade;
 pub use data::Interruption;
 pub use defrag::defragment;
-#[allow(unused_imports)]
+pub use follower::Follower;
 pub use founding::{BootstrapError, Founder, bootstrap, found_from};
 pub use membership::Membership;
 pub use quorum::{check_quorum, quorum_is_lost_elsewhere};
+pub use records::full_key;
 pub use service::{CLIENT_PORT, client_files};
-pub use snapshot::{snapshot, snapshot_to_disk};
+pub use snapshot::{save_snapshot, snapshot, snapshot_to_disk};
 #[allow(unused_imports)]
 pub use {
     client::{Client, call},

@@ -9,6 +9,7 @@ use corten_node::accounts;
 use corten_node::etcd_snapshot::SnapshotFile;
 use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncWriteExt;
+use tokio::task::spawn_blocking;
 
 use super::client::Client;
 use crate::runtime::Store;
@@ -30,26 +31,30 @@ pub async fn snapshot_to_disk(store: &Store, label: &str) -> anyhow::Result<Path
     static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     check_label(label)?;
     let _turn = ONE_AT_A_TIME.lock().await;
-    let mut chunks = pin!(snapshot(store).await?);
     private_folder(FOLDER, accounts::ROOT)?;
     let time = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
     let path = Path::new(FOLDER).join(format!("{time}-{label}.{EXTENSION}"));
+    save_snapshot(store, &path).await?;
+    let newest = path.clone();
+    spawn_blocking(move || prune(FOLDER.as_ref(), &newest)).await?.with_context(|| format!("pruning {FOLDER}"))?;
+    Ok(path)
+}
+
+/// The file appears only once it is whole and verified.
+pub async fn save_snapshot(store: &Store, path: &Path) -> anyhow::Result<()> {
+    let mut chunks = pin!(snapshot(store).await?);
     let save = async {
-        let staged = SnapshotFile::create(&path)?;
+        let staged = SnapshotFile::create(path)?;
         let mut file = tokio::fs::File::from_std(staged.file().try_clone()?);
         while let Some(chunk) = chunks.try_next().await? {
             file.write_all(&chunk).await?;
         }
         file.flush().await?;
-        let newest = path.clone();
-        anyhow::Ok(
-            tokio::task::spawn_blocking(move || staged.commit().and_then(|_| prune(FOLDER.as_ref(), &newest)))
-                .await??,
-        )
+        anyhow::Ok(spawn_blocking(move || staged.commit()).await??)
     };
-    save.await.with_context(|| format!("saving a snapshot of etcd in {FOLDER}"))?;
+    save.await.with_context(|| format!("saving a snapshot of etcd as {}", path.display()))?;
     tracing::info!("saved a snapshot of etcd as {}", path.display());
-    Ok(path)
+    Ok(())
 }
 
 fn check_label(label: &str) -> anyhow::Result<()> {

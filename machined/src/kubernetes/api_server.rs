@@ -18,20 +18,6 @@ const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 const AUDIT_FOLDER: &str = "/var/log/audit/kube";
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The key names are those of Talos, whose snapshots carry them in each stored Secret.
-fn encryption(control_plane: &ControlPlane) -> Value {
-    let keys =
-        [("secretbox", "key2", &control_plane.secretbox_secret), ("aescbc", "key1", &control_plane.aescbc_secret)];
-    let ciphers = keys.into_iter().filter_map(|(provider, name, secret)| {
-        Some(json!({ provider: { "keys": [{ "name": name, "secret": secret.as_ref()?.expose() }] } }))
-    });
-    json!({
-        "apiVersion": "apiserver.config.k8s.io/v1",
-        "kind": "EncryptionConfiguration",
-        "resources": [{ "resources": ["secrets"], "providers": ciphers.chain([json!({ "identity": {} })]).collect::<Vec<_>>() }],
-    })
-}
-
 fn admission(control_plane: &ControlPlane) -> Value {
     let plugins = control_plane.api_server.admission_control.iter();
     let plugins: Vec<_> =
@@ -82,7 +68,6 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
         .set("allow-privileged", true)
         .set("enable-admission-plugins", "NodeRestriction")
         .set("admission-control-config-file", folder.json("admission.json", admission(control_plane))?)
-        .set("encryption-provider-config", folder.json("encryption.json", encryption(control_plane))?)
         .set("audit-policy-file", folder.json("audit.json", json!(control_plane.api_server.audit_policy))?)
         .set("audit-log-path", format!("{AUDIT_FOLDER}/{name}.log"))
         .set("audit-log-maxage", 30)
@@ -127,6 +112,7 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
     } else if !control_plane.api_server.extra_args.contains_key("authorization-config") {
         flags.set("authorization-mode", "Node,RBAC");
     }
+    crate::encryption::set_flags(&mut flags, &folder, control_plane);
 
     let low_port = [caps::Capability::CAP_NET_BIND_SERVICE];
     let capabilities = if cluster.local_api_server_port < 1024 { &low_port[..] } else { &[] };

@@ -88,6 +88,23 @@ impl Client {
         self.call(Method::DELETE, path, None).await.map(drop)
     }
 
+    /// The first line of the server's metrics that starts so. There are megabytes of them.
+    pub async fn metric(&mut self, start: &str) -> anyhow::Result<Option<String>> {
+        let search = async {
+            let (mut body, mut pending) = (self.0.stream(Request::get("/metrics")).await?, Vec::new());
+            while let Some(frame) = body.frame().await {
+                pending.extend_from_slice(&frame?.into_data().unwrap_or_default());
+                let whole = pending.iter().rposition(|byte| *byte == b'\n').unwrap_or(0);
+                let lines = String::from_utf8(pending.drain(..whole).collect())?;
+                if let Some(line) = lines.lines().find(|line| line.starts_with(start)) {
+                    return Ok(Some(line.to_owned()));
+                }
+            }
+            Ok(None)
+        };
+        timeout(ANSWER_WITHIN, search).await?
+    }
+
     /// Reports one object of a collection as it is now and after each change; `None` when it is absent.
     /// Returns when the server ends the watch.
     pub async fn watch(

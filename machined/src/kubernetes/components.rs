@@ -4,6 +4,7 @@ use anyhow::Context;
 
 use super::{KubernetesNode, api_server, controllers, extras, kubelet};
 use crate::containers::{BundledImageStatus, Component, ComponentBinary, DefaultVersions};
+use crate::encryption::{self, EncryptionKeys};
 use crate::facts::{NoFacts, NodeFacts, bundle, kubernetes_config};
 use crate::host::HostFiles;
 use crate::runtime::{Controller, Pass, Store, Wiring};
@@ -19,7 +20,7 @@ fn spec(component: Component, node: &NodeFacts, store: &Store) -> anyhow::Result
     };
     let plane = || node.as_control_plane().context("the node is no control plane");
     Ok(match component {
-        Component::ApiServer => api_server::service(&plane()?, binary)?.into(),
+        Component::ApiServer => encryption::once_keys_are_known(store, api_server::service(&plane()?, binary)?),
         Component::ControllerManager => controllers::controller_manager(&plane()?, binary)?.into(),
         Component::Scheduler => controllers::scheduler(&plane()?, binary)?.into(),
         Component::Kubelet if store.get::<BundledImageStatus>(&bundle.pause.name).is_none() => {
@@ -46,7 +47,7 @@ impl Controller for Components {
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ComponentBinary>().input::<BundledImageStatus>().input::<KubernetesNode>();
         wiring.input::<crate::etcd::Membership>().input::<crate::etcd::Interruption>();
-        wiring.input::<HostFiles>().output::<ServiceSpec>();
+        wiring.input::<EncryptionKeys>().input::<HostFiles>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {

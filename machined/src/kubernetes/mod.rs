@@ -17,6 +17,7 @@ mod pod_network;
 mod upgrade;
 mod upgrade_plan;
 
+pub use client::Client;
 pub use credentials::{admin_kubeconfig, kubelet_request};
 pub use dns::check_cluster_dns;
 pub use drain::drain;

@@ -64,6 +64,9 @@ async fn check(store: &Store, progress: &mut Progress) {
     }
     let services = store.list::<ServiceStatus>().into_iter().map(|(name, _)| format!("{name} is healthy"));
     services.chain(passed).for_each(|line| progress.say(format!("{line}: OK")));
+    if let Some(warning) = crate::backup::off_site_warning(store).await {
+        progress.say(format!("warning: {warning}"));
+    }
 }
 
 #[tonic::async_trait]

@@ -10,6 +10,7 @@ use tonic::{Request, Response, Status};
 
 use super::etcd_members::{self, refused};
 use super::{Node, Replies, Reply, announce, failed, images, inventory, services, streams};
+use crate::backup::Recovery;
 use crate::etcd::{self, BootstrapError};
 use crate::facts::{ControlPlaneFacts, NoFacts};
 use crate::machine_config::MachineConfig;
@@ -33,7 +34,7 @@ impl Node {
         services::order(self, service, order).await
     }
 
-    async fn facts_for_bootstrap(&self) -> Result<ControlPlaneFacts, Status> {
+    pub(super) async fn facts_for_bootstrap(&self) -> Result<ControlPlaneFacts, Status> {
         let deadline = tokio::time::Instant::now() + BOOTSTRAP_PATIENCE;
         loop {
             match ControlPlaneFacts::gather(&self.store) {
@@ -65,7 +66,8 @@ impl MachineService for Node {
     async fn bootstrap(&self, request: Request<BootstrapRequest>) -> Reply<BootstrapResponse> {
         announce(&request, "bootstrap the cluster")?;
         if request.get_ref().recover_etcd {
-            return Err(Status::unimplemented("this release cannot recover from a snapshot"));
+            self.recover(Recovery::FromUpload { skip_hash_check: request.get_ref().recover_skip_hash_check }).await?;
+            return Ok(Response::new(BootstrapResponse { messages: vec![Bootstrap::default()] }));
         }
         match etcd::bootstrap(&self.store, &self.facts_for_bootstrap().await?).await {
             Ok(()) => Ok(Response::new(BootstrapResponse { messages: vec![Bootstrap::default()] })),
@@ -118,6 +120,10 @@ impl MachineService for Node {
     async fn etcd_alarm_disarm(&self, request: Request<()>) -> Reply<EtcdAlarmsResponse> {
         announce(&request, "clear etcd's alarms")?;
         etcd_members::alarms(&self.store, true).await.map(Response::new).map_err(refused)
+    }
+
+    async fn etcd_recover(&self, request: Request<tonic::Streaming<Data>>) -> Reply<EtcdRecoverResponse> {
+        self.receive_snapshot(request).await
     }
 
     type EtcdSnapshotStream = Replies<Data>;

@@ -2,6 +2,7 @@
 //!
 //! Wire types stay in this folder.
 
+mod backup;
 mod config;
 mod etcd;
 mod etcd_members;
@@ -25,10 +26,13 @@ use std::time::SystemTime;
 use anyhow::Context;
 use corten_api::Caller;
 use corten_api::cluster::cluster_service_server::ClusterServiceServer;
+use corten_api::corten::backup_service_server::BackupServiceServer;
 use corten_api::corten::config_service_server::ConfigServiceServer;
+use corten_api::corten::encryption_service_server::EncryptionServiceServer;
 use corten_api::corten::etcd_service_server::EtcdServiceServer;
 use corten_api::corten::image_service_server::ImageServiceServer;
 use corten_api::corten::kubernetes_service_server::KubernetesServiceServer;
+use corten_api::corten::policy_service_server::PolicyServiceServer;
 use corten_api::corten::upgrade_service_server::UpgradeServiceServer;
 use corten_api::cosi::state_server::StateServer;
 use corten_api::machine::machine_service_server::MachineServiceServer;
@@ -108,6 +112,9 @@ pub async fn serve(
         .add_service(MachineServiceServer::new(node.clone()))
         .add_service(EtcdServiceServer::new(node.clone()))
         .add_service(ClusterServiceServer::new(node.clone()))
+        .add_service(BackupServiceServer::new(node.clone()))
+        .add_service(EncryptionServiceServer::new(node.clone()))
+        .add_service(PolicyServiceServer::new(node.clone()))
         .add_service(StorageServiceServer::new(node.clone()))
         .add_service(ImageServiceServer::new(node.clone()))
         .add_service(UpgradeServiceServer::new(node.clone()))

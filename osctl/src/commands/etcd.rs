@@ -1,16 +1,13 @@
 //! `osctl etcd`
 
-use std::fs;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use corten_api::corten::SaveSnapshotRequest;
 use corten_api::corten::etcd_service_client::EtcdServiceClient;
 use corten_api::machine::EtcdSnapshotRequest;
-use corten_node::etcd_snapshot::SnapshotFile;
-use tokio::signal::unix::{SignalKind, signal};
 
+use super::snapshot_file::{download, until_interrupted};
 use crate::connection::{Connection, Options, on_each, only};
 use crate::progress::Progress;
 
@@ -28,10 +25,14 @@ pub enum Command {
         #[arg(long, conflicts_with = "file", value_name = "LABEL")]
         on_node: Option<String>,
     },
+    /// List, take and fetch the backups that the cluster keeps
+    #[command(subcommand, after_help = "Example:\n  osctl etcd backup list -n 10.0.0.2")]
+    Backup(super::backup::Command),
 }
 
 pub async fn run(options: &Options, command: Command) -> Result<()> {
     match command {
+        Command::Backup(command) => super::backup::run(options, command).await,
         Command::Members(command) => super::etcd_members::run(options, command).await,
         Command::Snapshot { file, on_node } => snapshot(options, file, on_node).await,
     }
@@ -44,18 +45,15 @@ async fn snapshot(options: &Options, file: Option<PathBuf>, on_node: Option<Stri
         let progress = Progress::new(&node.name);
         progress.waiting("taking a snapshot of etcd");
         progress.note(&match &file {
-            Some(path) => format!("saved {}, {} bytes", path.display(), download(&connection, path).await?),
+            Some(path) => {
+                let bytes = download(connection.machine().etcd_snapshot(EtcdSnapshotRequest {}), path).await?;
+                format!("saved {}, {bytes} bytes", path.display())
+            }
             None => format!("saved {} on the node", save_on_node(&connection, on_node.as_deref().unwrap_or("")).await?),
         });
         Ok(())
     });
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    // Cancel safety: dropping the download is what removes its unfinished file.
-    tokio::select! {
-        (_, outcome) = outcome => outcome,
-        _ = interrupt.recv() => bail!("interrupted"),
-        _ = terminate.recv() => bail!("interrupted"),
-    }
+    until_interrupted(async { outcome.await.1 }).await
 }
 
 /// Has a control plane keep a snapshot on its own disk, and returns the path there.
@@ -63,18 +61,4 @@ async fn save_on_node(connection: &Connection, label: &str) -> Result<String> {
     let request = SaveSnapshotRequest { label: label.to_owned() };
     let reply = EtcdServiceClient::new(connection.transport()).save_snapshot(request).await?;
     Ok(only(reply.into_inner().messages)?.path)
-}
-
-async fn download(connection: &Connection, path: &Path) -> Result<u64> {
-    ensure!(path != "-", "a snapshot is checked before it is handed over, so it needs a file");
-    // Replace what a link points to, not the link.
-    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    ensure!(fs::metadata(&path).ok().is_none_or(|it| it.is_file()), "{} is not a regular file", path.display());
-    let writing = || format!("writing {}", path.display());
-    let staged = SnapshotFile::create(&path).with_context(writing)?;
-    let mut chunks = connection.machine().etcd_snapshot(EtcdSnapshotRequest {}).await?.into_inner();
-    while let Some(chunk) = chunks.message().await? {
-        staged.file().write_all(&chunk.bytes).with_context(writing)?;
-    }
-    staged.commit().with_context(writing)
 }

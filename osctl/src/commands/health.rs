@@ -43,7 +43,10 @@ pub async fn wait_until_healthy(node: &Node, timeout: Duration, progress: &Progr
         };
         let mut lines = ClusterServiceClient::new(connection.transport()).health_check(request).await?.into_inner();
         while let Some(line) = lines.message().await? {
-            progress.waiting(line.message.trim_end());
+            match line.message.trim_end() {
+                warning if warning.starts_with("warning: ") => progress.note(warning),
+                step => progress.waiting(step),
+            }
         }
         Ok(())
     });

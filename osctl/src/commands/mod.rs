@@ -1,6 +1,7 @@
 //! The commands that call nodes, and those that edit the osconfig.
 
 pub mod apply_config;
+mod backup;
 pub mod bootstrap;
 pub mod config;
 mod config_history;
@@ -12,9 +13,12 @@ pub mod health;
 mod image;
 pub mod kubeconfig;
 mod logs;
+mod policy;
 mod power;
 mod reset;
+mod rotate_encryption_key;
 mod service;
+mod snapshot_file;
 mod trust;
 mod upgrade;
 mod upgrade_k8s;
@@ -41,8 +45,10 @@ pub enum Command {
     #[command(after_help = "Examples:\n  osctl config-history\n  osctl config-history restore 6 -n 10.0.0.2")]
     ConfigHistory(config_history::Args),
     /// Start a new cluster on one control plane. Run it once for each cluster
-    #[command(after_help = "Example:\n  osctl bootstrap -n 10.0.0.2")]
-    Bootstrap,
+    #[command(
+        after_help = "Examples:\n  osctl bootstrap -n 10.0.0.2\n  osctl bootstrap -n 10.0.0.2 --recover-from etcd.db"
+    )]
+    Bootstrap(bootstrap::Args),
     /// Wait until the cluster is healthy
     #[command(after_help = "Example:\n  osctl health -n 10.0.0.2 --wait-timeout 5m")]
     Health(health::Args),
@@ -52,6 +58,12 @@ pub enum Command {
     /// Look after the members of etcd, and back it up
     #[command(subcommand, after_help = "Example:\n  osctl etcd snapshot -n 10.0.0.2 etcd.db")]
     Etcd(etcd::Command),
+    /// Set what the cluster does by itself: its backups
+    #[command(subcommand, after_help = policy::EXAMPLE)]
+    Policy(policy::Command),
+    /// Encrypt every Secret with a new key, and retire the old one
+    #[command(after_help = "Example:\n  osctl rotate-encryption-key -n 10.0.0.2")]
+    RotateEncryptionKey(rotate_encryption_key::Args),
     /// Show the versions of osctl and of nodes
     #[command(after_help = "Example:\n  osctl version -n 10.0.0.2")]
     Version(version::Args),
@@ -99,7 +111,9 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Patch(args) => edit_config::patch(options, args).await,
         Command::Edit(args) => edit_config::edit(options, args).await,
         Command::ConfigHistory(args) => config_history::run(options, args).await,
-        Command::Bootstrap => bootstrap::run(options).await,
+        Command::Bootstrap(args) => bootstrap::run(options, args).await,
+        Command::Policy(command) => policy::run(options, command).await,
+        Command::RotateEncryptionKey(args) => rotate_encryption_key::run(options, args).await,
         Command::Health(args) => health::run(options, args).await,
         Command::Kubeconfig(args) => kubeconfig::run(options, args).await,
         Command::Etcd(command) => etcd::run(options, command).await,

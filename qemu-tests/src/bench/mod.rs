@@ -1,6 +1,7 @@
 //! Benchmarks. Each prints rows of a Markdown table; `docs/testing.md` gives the methods.
 
 pub mod apply;
+pub mod backup;
 pub mod clients;
 pub mod growth;
 pub mod image;

@@ -9,6 +9,7 @@ mod program;
 mod registry_server;
 mod release_registry;
 mod releases;
+mod s3_server;
 mod sandbox;
 mod upgrades;
 mod workloads;
@@ -27,6 +28,7 @@ pub use node_registry::NodeRegistry;
 pub use program::Program;
 pub use release_registry::Registry;
 pub use releases::Release;
+pub use s3_server::S3Server;
 pub use upgrades::POLL_LIMIT;
 #[allow(unused_imports)]
 pub use writer::Writer;

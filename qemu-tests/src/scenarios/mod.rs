@@ -1,6 +1,7 @@
 //! The tests. Those that take a provisioner have one body for both.
 
 pub mod applying;
+pub mod backups;
 pub mod bad_upgrades;
 pub mod by_hand;
 pub mod disks;
