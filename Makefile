@@ -25,7 +25,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin:/sbin
 
 .NOTPARALLEL:
-.PHONY: dist cluster test lint test-unit test-system test-vm bench soak clean packages build tools
+.PHONY: dist cluster test lint test-unit test-system test-vm bench soak clean packages build tools s3-server
 
 dist: build
 	'$(BIN)/image-build' build --binaries '$(BIN)' --out '$(OUT)' $(if $(FLAVOUR),--flavour '$(FLAVOUR)') \
@@ -52,11 +52,11 @@ test-system: dist tools
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) sandbox '$(ONLY)'
 	'$(BIN)/qemu-tests' $(SYSTEM) install '$(ONLY)'
 
-test-vm: dist tools
+test-vm: dist s3-server
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) cluster '$(ONLY)'
 	'$(BIN)/qemu-tests' $(SYSTEM) vm '$(ONLY)'
 
-bench: dist tools
+bench: dist s3-server
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) bench-sandbox '$(ONLY)'
 	'$(BIN)/qemu-tests' $(SYSTEM) bench '$(ONLY)'
 
@@ -73,6 +73,9 @@ build: packages
 
 tools: build
 	'$(BIN)/image-build' test-tools --out '$(TOOLS)' --kubernetes 1.33.4
+
+s3-server: tools
+	'$(BIN)/image-build' test-tools --out '$(TOOLS)' --s3
 
 INSTALLED = $(shell dpkg-query --show --showformat '$${db:Status-Status}:$${Package} ' $(PACKAGES) 2>/dev/null)
 MISSING = $(filter-out $(INSTALLED:installed:%=%),$(PACKAGES))

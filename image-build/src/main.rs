@@ -28,6 +28,9 @@ enum Command {
         /// Also write docker-registry, and an image of each component of this Kubernetes version
         #[arg(long, value_name = "VERSION")]
         kubernetes: Option<String>,
+        /// Also write weed, an S3 server
+        #[arg(long)]
+        s3: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -71,10 +74,10 @@ fn run(command: &Command) -> Result<()> {
             image::build(&spec, &Sources::new(&common.mirrors, &cache), &cache, options, &common.out)
         }
         Command::Push(options) => push::run(options),
-        Command::TestTools { kubernetes, common } => {
+        Command::TestTools { kubernetes, s3, common } => {
             let (mut spec, cache) = common.open()?;
             kubernetes.iter().try_for_each(|version| spec.packages.bundle_kubernetes(version))?;
-            test_tools::write(&spec, &Sources::new(&common.mirrors, &cache), kubernetes.as_deref(), &common.out)
+            test_tools::write(&spec, &Sources::new(&common.mirrors, &cache), kubernetes.as_deref(), *s3, &common.out)
         }
     }
 }

@@ -35,6 +35,7 @@ pub struct Packages {
     pub boot: Selection,
     pub tests: Selection,
     pub registry_tests: Selection,
+    pub s3_tests: Selection,
     pub minor_versions: BTreeMap<String, String>,
     pub conda: BTreeMap<String, CondaPin>,
     /// For each Kubernetes version besides the default, the pins that replace those in `conda`.

@@ -16,12 +16,14 @@ use crate::tree::{Content, Node, Tree};
 
 const BUSYBOX_IMAGE: &str = "corten.test/busybox:1";
 const BUSYBOX_ARCHIVE: &str = "busybox.tar";
+const S3_SERVER: &str = "weed";
 const REGISTRY: &str = "docker-registry";
 /// Each program and its package. etcd is a minor version behind the image's.
 const PROGRAMS: [(&str, &str); 3] = [("etcd", "etcd"), ("talosctl", "talosctl"), ("kubectl", "kubernetes-client")];
 
 /// With `kubernetes`, the version that `spec` pins, it adds a registry and an image of each component.
-pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, out: &Path) -> Result<()> {
+/// With `s3` it adds an S3 server.
+pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, s3: bool, out: &Path) -> Result<()> {
     let output = Output::open(out)?;
     let unpacked = sources.fetch(&spec.packages, &[&spec.packages.tests], None)?;
     for (program, package) in PROGRAMS {
@@ -32,6 +34,11 @@ pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, out: &Pat
     names.push(BUSYBOX_ARCHIVE.to_owned());
     if let Some(version) = kubernetes {
         names.extend(registry_and_images(spec, sources, version, &output.staging)?);
+    }
+    if s3 {
+        let unpacked = sources.fetch(&spec.packages, &[&spec.packages.s3_tests], None)?;
+        fs::copy(unpacked.get("seaweedfs")?.1.join("usr/bin").join(S3_SERVER), output.staging.join(S3_SERVER))?;
+        names.push(S3_SERVER.to_owned());
     }
     output.publish(&names.iter().map(String::as_str).collect::<Vec<_>>())
 }
