@@ -28,7 +28,7 @@ pub struct Endpoint {
 }
 
 /// Paths, which are read for each connection, so that a renewed certificate is used at once.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, serde::Deserialize)]
 pub struct ClientFiles {
     pub trusted: String,
     pub identity: String,
@@ -48,7 +48,12 @@ impl ClientFiles {
 
     /// HTTP/1.1 to a name or an address.
     pub async fn connect_to_host(&self, host: &str, port: u16) -> anyhow::Result<Connection> {
-        Connection::over(self.secure(dial((host, port)).await?, host, b"http/1.1").await?).await
+        self.connect_expecting(host, port, host).await
+    }
+
+    /// The server's certificate must hold `name`.
+    pub async fn connect_expecting(&self, host: &str, port: u16, name: &str) -> anyhow::Result<Connection> {
+        Connection::over(self.secure(dial((host, port)).await?, name, b"http/1.1").await?).await
     }
 }
 

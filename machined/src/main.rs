@@ -18,6 +18,7 @@ mod machine_config;
 mod network;
 mod policy;
 mod rpc;
+mod rtnetlink_session;
 mod runtime;
 mod seal;
 mod services;
@@ -25,6 +26,7 @@ mod state_file;
 mod storage;
 mod task;
 mod tool;
+mod traffic;
 mod upgrade;
 mod yaml;
 
@@ -43,6 +45,7 @@ use crate::runtime::Runtime;
 fn main() -> anyhow::Result<()> {
     match std::env::args().skip(1).collect::<Vec<_>>().as_slice() {
         [command, service] if command == services::LAUNCH_COMMAND => match services::launch(service)? {},
+        [command, port, settings] if command == traffic::PROXY_COMMAND => traffic::run_proxy(port, settings),
         // Anywhere else it would take over the machine's network and disks.
         [] if std::os::unix::process::parent_id() == 1 => {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run())
@@ -89,6 +92,7 @@ async fn run() -> anyhow::Result<()> {
     encryption::spawn(&runtime, supervisor.clone());
     runtime.spawn(policy::PolicyFollower::default());
     backup::spawn(&runtime);
+    traffic::spawn(&runtime);
     kubernetes::spawn(&runtime, supervisor.clone());
 
     let on_button = power.clone();

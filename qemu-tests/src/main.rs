@@ -50,9 +50,11 @@ const SANDBOX: &[Test] = &[
     ("a_drain_respects_budgets_and_spares_bare_pods", drain::a_drain_respects_budgets_and_spares_bare_pods),
     ("both_clients_change_a_config", scenarios::applying::both_clients_change_a_config),
     ("a_config_that_cuts_off_the_api_is_reverted", scenarios::reverting::a_config_that_cuts_off_the_api_is_reverted),
+    ("pods_on_two_nodes_reach_each_other", scenarios::pod_network::pods_on_two_nodes_reach_each_other),
 ];
 
 const CLUSTER: &[Test] = &[
+    ("a_cluster_outlives_each_control_plane", scenarios::availability::a_cluster_outlives_each_control_plane),
     ("a_cluster_grows_and_shrinks", members::a_cluster_grows_and_shrinks),
     ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),
@@ -97,6 +99,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("node", |env| bench::node::run(env, Sandbox)),
     ("apply", bench::apply::run),
     ("backup", bench::backup::run),
+    ("failover", bench::failover::run),
 ];
 
 const BENCH: &[Test] = &[

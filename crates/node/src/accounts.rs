@@ -18,6 +18,7 @@ pub const API_SERVER: Account = account("kube-apiserver", 61);
 pub const CONTROLLER_MANAGER: Account = account("kube-controller-manager", 62);
 pub const SCHEDULER: Account = account("kube-scheduler", 63);
 pub const KUBE_PROXY: Account = account("kube-proxy", 64);
+pub const KUBE_PRISM: Account = account("kube-prism", 69);
 
 /// The rows of `/etc/passwd` and `/etc/group`.
-pub const ALL: [Account; 7] = [ROOT, APID, ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBE_PROXY];
+pub const ALL: [Account; 8] = [ROOT, APID, ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBE_PROXY, KUBE_PRISM];

@@ -166,6 +166,11 @@ impl Record {
         crate::addresses::in_subnet(self.subnet, 1)
     }
 
+    /// No node has this address, so control planes can share it.
+    pub fn virtual_ip(&self) -> Ipv4Addr {
+        crate::addresses::in_subnet(self.subnet, 253)
+    }
+
     /// Forwards to the host's name server. In an isolated cluster nothing listens here.
     pub fn name_server(&self) -> Ipv4Addr {
         crate::addresses::in_subnet(self.subnet, 254)

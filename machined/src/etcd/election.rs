@@ -90,6 +90,11 @@ impl Term {
         }
     }
 
+    /// Until the lease ends, unless it is renewed.
+    pub fn remaining(&self) -> Duration {
+        self.ends.saturating_duration_since(Instant::now())
+    }
+
     /// Lets another node win at once.
     pub async fn resign(self) {
         // Failing that, the lease ends by itself.

@@ -3,6 +3,7 @@
 
 mod admin;
 mod binary;
+mod checkup;
 mod client;
 mod data;
 mod defrag;
@@ -26,6 +27,7 @@ mod view;
 
 pub use admin::{forfeit_leadership, hand_over, leave, leave_for_reset, must_leave, rejoin, remove_member};
 pub use binary::prepare_for_upgrade;
+pub use checkup::faults;
 pub use data::Interruption;
 pub use defrag::defragment;
 pub use follower::Follower;

@@ -30,9 +30,32 @@ fn names(node: &ControlPlaneFacts) -> Vec<San> {
     let service = format!("kubernetes.default.svc.{}", cluster.dns_domain);
     let endpoint = cluster.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", &service, endpoint];
-    let addresses = cluster.api_service_addresses().into_iter().map(San::from);
+    let virtual_ips = node.config().traffic.virtual_ips.iter().map(|it| it.address);
+    let addresses = cluster.api_service_addresses().into_iter().chain(virtual_ips).map(San::from);
     let configured = node.control_plane.api_server.cert_sans.iter().cloned();
     names.iter().filter_map(|name| name.parse().ok()).chain(addresses).chain(configured).collect()
+}
+
+/// Where pods find this API server.
+pub fn advertised_address(node: &ControlPlaneFacts) -> anyhow::Result<std::net::IpAddr> {
+    let configured = node.control_plane.api_server.extra_args.get("advertise-address");
+    // The `kubernetes` Service has the family of the first service range.
+    let is_ipv4 = node.config().cluster.service_subnets.first().is_some_and(|subnet| subnet.addr().is_ipv4());
+    let best_in = |filter: &SubnetFilter| node.addresses_in(filter).find(|address| address.is_ipv4() == is_ipv4);
+    let address = configured.and_then(|text| text.parse().ok().filter(|ip: &std::net::IpAddr| !ip.is_unspecified()));
+    let address = address.or_else(|| best_in(&node.config().machine.kubelet.node_ip_subnets));
+    address
+        .or_else(|| best_in(&SubnetFilter::default()))
+        .context("the node has no address of the first service subnet's family")
+}
+
+/// Without the readiness checks that every node makes every few seconds.
+fn audit_policy(control_plane: &ControlPlane) -> Value {
+    let mut policy = json!(control_plane.api_server.audit_policy);
+    if let Some(rules) = policy["rules"].as_array_mut() {
+        rules.insert(0, json!({ "level": "None", "users": ["system:kube-proxy"], "nonResourceURLs": ["/readyz"] }));
+    }
+    policy
 }
 
 pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Service> {
@@ -48,15 +71,12 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
         folder.identity("kubelet-client.pem", &control_plane.kubernetes_ca, &client_request(KUBELET_CLIENT))?;
     let front_proxy =
         folder.identity("front-proxy.pem", &control_plane.aggregator_ca, &client_request(FRONT_PROXY_CLIENT))?;
-    // The `kubernetes` Service has the family of the first service range.
-    let is_ipv4 = cluster.service_subnets.first().is_some_and(|subnet| subnet.addr().is_ipv4());
-    let fits = |address: &std::net::IpAddr| address.is_ipv4() == is_ipv4;
-    let address = node.addresses_in(&node.config().machine.kubelet.node_ip_subnets).find(fits);
-    let address = address.or_else(|| node.addresses_in(&SubnetFilter::default()).find(fits));
 
     let mut flags = Flags::default();
     flags
-        .set("advertise-address", address.context("the node has no address of the first service subnet's family")?)
+        .set("advertise-address", advertised_address(node)?)
+        // machined writes the endpoints, and takes a dead server out of them sooner.
+        .set("endpoint-reconciler-type", "none")
         .set("secure-port", cluster.local_api_server_port)
         .set_list("service-cluster-ip-range", &cluster.service_subnets)
         .set("tls-cert-file", &server)
@@ -68,7 +88,7 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
         .set("allow-privileged", true)
         .set("enable-admission-plugins", "NodeRestriction")
         .set("admission-control-config-file", folder.json("admission.json", admission(control_plane))?)
-        .set("audit-policy-file", folder.json("audit.json", json!(control_plane.api_server.audit_policy))?)
+        .set("audit-policy-file", folder.json("audit.json", audit_policy(control_plane))?)
         .set("audit-log-path", format!("{AUDIT_FOLDER}/{name}.log"))
         .set("audit-log-maxage", 30)
         .set("audit-log-maxbackup", 10)

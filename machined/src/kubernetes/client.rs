@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::credentials::{observer_files, own_files, own_server};
+use super::credentials::{Server, node_server, observer_files, own_files, own_server};
 use crate::containers::Component;
 use crate::facts::{NoFacts, NodeFacts};
 use crate::http::{ClientFiles, Connection, Refusal, Request};
@@ -38,16 +38,25 @@ pub struct Client(Connection);
 impl Client {
     /// On a worker it reaches only the node's own Node and pods.
     pub async fn connect(node: &NodeFacts) -> anyhow::Result<Self> {
-        Self::connect_as(node, own_files(node)?).await
+        Self::connect_as(&own_server(node), &own_files(node)?).await
     }
 
     /// For reading Nodes, Services and EndpointSlices on any node.
     pub async fn observer(node: &NodeFacts) -> anyhow::Result<Self> {
-        Self::connect_as(node, observer_files(node)?).await
+        Self::connect_as(&node_server(node), &observer_files(node)?).await
     }
 
-    async fn connect_as(node: &NodeFacts, files: ClientFiles) -> anyhow::Result<Self> {
-        let server = own_server(node);
+    /// An observer at whichever of these answers first.
+    pub async fn observer_of(node: &NodeFacts, servers: Vec<Server>) -> anyhow::Result<Self> {
+        anyhow::ensure!(!servers.is_empty(), "it has no address");
+        let (files, mut dials) = (observer_files(node)?, Vec::new());
+        for server in &servers {
+            dials.push(Box::pin(Self::connect_as(server, &files)));
+        }
+        Ok(futures_util::future::select_ok(dials).await?.0)
+    }
+
+    async fn connect_as(server: &Server, files: &ClientFiles) -> anyhow::Result<Self> {
         let connect = async { timeout(ANSWER_WITHIN, files.connect_to_host(&server.host, server.port)).await? };
         Ok(Self(connect.await.context("calling the API server")?))
     }
@@ -117,19 +126,44 @@ impl Client {
         let list = self.call(Method::GET, &selection, None).await?;
         report(list["items"].get(0));
         let version = list["metadata"]["resourceVersion"].as_str().unwrap_or_default();
-        let mut body = self.0.stream(Request::get(format!("{selection}&watch=true&resourceVersion={version}"))).await?;
+        let changes = format!("{selection}&watch=true&resourceVersion={version}");
+        self.events(&changes, |kind, object| match kind {
+            "ADDED" | "MODIFIED" => report(Some(object)),
+            "DELETED" => report(None),
+            _ => {}
+        })
+        .await
+    }
+
+    /// Reports the type and the object of each event of a watch, until the server ends it.
+    pub async fn events(&mut self, path: &str, mut report: impl FnMut(&str, &Value)) -> anyhow::Result<()> {
+        let mut body = self.0.stream(Request::get(path)).await?;
         let mut pending = Vec::new();
         while let Some(frame) = body.frame().await {
             pending.extend_from_slice(&frame?.into_data().unwrap_or_default());
             while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
                 let event: Value = serde_json::from_slice(pending.drain(..=end).as_slice())?;
-                match event["type"].as_str() {
-                    Some("ADDED" | "MODIFIED") => report(Some(&event["object"])),
-                    Some("DELETED") => report(None),
-                    _ => return Ok(()),
-                }
+                report(event["type"].as_str().unwrap_or_default(), &event["object"]);
             }
         }
         Ok(())
+    }
+
+    /// Reports each object, with only a few in memory at once, and returns the version of the list.
+    pub async fn list_in_pages(&mut self, collection: &str, mut report: impl FnMut(&Value)) -> anyhow::Result<String> {
+        let mut next = String::new();
+        loop {
+            let page = self.call(Method::GET, &format!("{collection}?limit=16&continue={next}"), None).await?;
+            page["items"].as_array().into_iter().flatten().for_each(&mut report);
+            let text = |key| page["metadata"][key].as_str().unwrap_or_default().to_owned();
+            next = text("continue");
+            if next.is_empty() {
+                return Ok(text("resourceVersion"));
+            }
+        }
+    }
+
+    pub async fn check_readiness(&mut self) -> anyhow::Result<()> {
+        timeout(ANSWER_WITHIN, self.0.fetch(Request::get("/readyz"))).await?.map(drop)
     }
 }

@@ -11,8 +11,8 @@ use crate::facts::{ControlPlaneFacts, NodeFacts};
 use crate::http::Endpoint;
 use crate::services::{Flags, Privileges, Probe, Program, Service, ServiceFolder};
 
-const CONTROLLER_MANAGER_PORT: u16 = 10257;
-const SCHEDULER_PORT: u16 = 10259;
+pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
+pub const SCHEDULER_PORT: u16 = 10259;
 const PROXY_HEALTH_PORT: u16 = 10256;
 
 /// What the controller manager and the scheduler share. `own_flags` adds the rest.
@@ -32,7 +32,8 @@ fn controller(
         .set("kubeconfig", &kubeconfig)
         .set("authentication-kubeconfig", &kubeconfig)
         .set("authorization-kubeconfig", &kubeconfig)
-        .set("bind-address", "127.0.0.1")
+        // For monitoring, which must bring a token. To Go this address means both families.
+        .set("bind-address", "0.0.0.0")
         .set("tls-cert-file", &server)
         .set("tls-private-key-file", &server)
         .set("tls-min-version", "VersionTLS13")
@@ -113,6 +114,7 @@ pub fn proxy(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     program.args = flags.with_extra(&cluster.proxy.extra_args);
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: Endpoint { port: PROXY_HEALTH_PORT, tls: None }, path: "/livez" };
-    let needs = Vec::from_iter(node.is_control_plane().then_some(Component::ApiServer.name()));
+    let api_server = node.is_control_plane().then_some(Component::ApiServer.name());
+    let needs = api_server.into_iter().chain(crate::traffic::prism_if_on(node.config())).collect();
     Ok(Service { needs, ..Service::new(program, probe) })
 }

@@ -9,6 +9,7 @@ use corten_node::accounts;
 use corten_pki::{Certificate, LeafRequest, Usage};
 use serde_json::{Value, json};
 
+use crate::cluster::Member;
 use crate::facts::NodeFacts;
 use crate::http::{ClientFiles, Endpoint};
 use crate::services::{LEAF_LIFETIME, ServiceFolder};
@@ -73,7 +74,7 @@ fn client_files(folder: &mut ServiceFolder, node: &NodeFacts, request: &LeafRequ
 }
 
 /// Where a client finds the Kubernetes API.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Server {
     /// A name or an address, without brackets.
     pub host: String,
@@ -90,7 +91,13 @@ impl Server {
         Self { host, port: cluster.endpoint.port().unwrap_or(443) }
     }
 
-    fn url(&self) -> String {
+    /// A control plane's, at each of its addresses.
+    pub fn of_member(member: &Member) -> impl Iterator<Item = Self> {
+        let at = |address: &std::net::IpAddr| Some(Self { host: address.to_string(), port: member.api_server_port? });
+        member.addresses.iter().filter_map(at)
+    }
+
+    pub fn url(&self) -> String {
         let Self { host, port } = self;
         if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") }
     }
@@ -102,7 +109,11 @@ fn local_server(node: &NodeFacts) -> Server {
 
 /// The server that the kubelet, kube-proxy and a worker's machined call.
 pub fn node_server(node: &NodeFacts) -> Server {
-    if node.is_control_plane() { local_server(node) } else { Server::at_endpoint(&node.config().cluster) }
+    match node.config().traffic.kube_prism_port {
+        Some(port) => Server::on_loopback(port),
+        None if node.is_control_plane() => local_server(node),
+        None => Server::at_endpoint(&node.config().cluster),
+    }
 }
 
 fn kubeconfig(name: &str, user_name: &str, cluster: Value, user: Value) -> Value {
@@ -158,6 +169,11 @@ pub fn observer_files(node: &NodeFacts) -> anyhow::Result<ClientFiles> {
         true => own_files(node),
         false => client_files(&mut ServiceFolder::open("machined-observer", accounts::ROOT)?, node, &proxy_request()),
     }
+}
+
+/// For asking API servers whether they are ready: the weakest identity that every node has.
+pub fn readiness_files(folder: &mut ServiceFolder, node: &NodeFacts) -> anyhow::Result<ClientFiles> {
+    client_files(folder, node, &proxy_request())
 }
 
 /// The server that machined calls.

@@ -117,6 +117,19 @@ pub fn objects(cluster: &Cluster, image: &str, resolvers: &[IpAddr]) -> Vec<Valu
     ]
 }
 
+/// For a cluster of several nodes: the loss of one must not take its DNS along.
+pub fn spread(objects: &mut [Value]) {
+    for object in objects.iter_mut().filter(|object| object["kind"] == "Deployment") {
+        let spec = &mut object["spec"];
+        let apart = json!({ "labelSelector": spec["selector"], "topologyKey": "kubernetes.io/hostname" });
+        spec["replicas"] = json!(2);
+        // On two nodes a new pod has no place until an old one has gone.
+        spec["strategy"] = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": 1 } });
+        spec["template"]["spec"]["affinity"] =
+            json!({ "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [apart] } });
+    }
+}
+
 /// Asks the DNS Service for the API server's name, which also proves the pod network and the proxy.
 pub async fn check_cluster_dns(node: &NodeFacts) -> anyhow::Result<()> {
     let cluster = &node.config().cluster;

@@ -110,5 +110,6 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     let probe = Probe::Http { endpoint: Endpoint { port: HEALTH_PORT, tls: None }, path: "/healthz" };
     // Started before the API server, it would be deep in back-off when that comes up.
     let prefers = node.is_control_plane().then_some(Component::ApiServer.name());
-    Ok(Service { prefers, ..Service::new(program, probe).needs(containers::SERVICE) })
+    let needs = [containers::SERVICE].into_iter().chain(crate::traffic::prism_if_on(node.config())).collect();
+    Ok(Service { prefers, needs, ..Service::new(program, probe) })
 }

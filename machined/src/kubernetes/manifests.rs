@@ -90,7 +90,7 @@ impl Controller for Manifests {
 
     fn wire(wiring: &Wiring) {
         NodeFacts::wire(wiring).input::<ServiceStatus>().input::<ResolverStatus>().input::<BundledImageStatus>();
-        wiring.input::<DefaultVersions>();
+        wiring.input::<DefaultVersions>().input::<crate::cluster::Member>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
@@ -107,7 +107,10 @@ impl Controller for Manifests {
             }
             None => pass.waiting("the node's resolvers"),
             Some(resolvers) => {
-                let core_dns = dns::objects(cluster, &image, &resolvers.servers);
+                let mut core_dns = dns::objects(cluster, &image, &resolvers.servers);
+                if pass.list::<crate::cluster::Member>().len() > 1 {
+                    dns::spread(&mut core_dns);
+                }
                 objects.extend(core_dns.into_iter().map(|object| (object, !cluster.core_dns.disabled)));
             }
         }

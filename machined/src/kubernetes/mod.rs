@@ -14,17 +14,24 @@ mod manifests;
 mod node;
 mod node_metadata;
 mod pod_network;
+mod pod_peers;
+mod tunnel;
+mod tunnel_plan;
 mod upgrade;
 mod upgrade_plan;
 
+pub use api_server::advertised_address;
 pub use client::Client;
+pub use controllers::{CONTROLLER_MANAGER_PORT, SCHEDULER_PORT};
+pub use credentials::{Server, readiness_files};
 pub use credentials::{admin_kubeconfig, kubelet_request};
 pub use dns::check_cluster_dns;
 pub use drain::drain;
 pub use extras::environment;
 pub use kubelet::missing_credential_providers;
-pub use node::KubernetesNode;
+pub use node::{KubernetesNode, NODES};
 pub use upgrade::{Report, Upgrade};
+pub use upgrade_plan::Stage;
 
 use crate::runtime::Runtime;
 use crate::services::SupervisorHandle;
@@ -37,4 +44,5 @@ pub fn spawn(runtime: &Runtime, supervisor: SupervisorHandle) {
     runtime.spawn(manifests::Manifests::default());
     runtime.spawn(config_manifests::ConfigManifests::default());
     runtime.spawn(pod_network::PodNetwork::default());
+    runtime.spawn(pod_network::PodTunnel::default());
 }

@@ -11,11 +11,12 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::KubernetesNode;
-use super::upgrade_plan::{Step, Version, plan};
+use super::upgrade_plan::{Others, Stage, Step, Version, check_skew, plan};
+use super::{Client, KubernetesNode, NODES, Server};
+use crate::cluster::Member;
 use crate::containers::{Component, ComponentBinary, DefaultVersions, fetch_binary, needs_pull};
 use crate::etcd::{Membership, snapshot_to_disk};
-use crate::facts::kubernetes_config;
+use crate::facts::{NodeFacts, kubernetes_config};
 use crate::lifecycle::Applier;
 use crate::runtime::Store;
 use crate::services::ServiceStatus;
@@ -35,6 +36,7 @@ pub struct Upgrade<'a> {
     pub from: Option<Version>,
     pub to: Version,
     pub dry_run: bool,
+    pub stage: Stage,
     pub report: &'a (dyn Fn(Report) + Sync),
 }
 
@@ -46,20 +48,26 @@ impl Upgrade<'_> {
         let active = kubernetes_config(store).context("this node runs no Kubernetes")?;
         // Unless a node has just booted, this is known already.
         let defaults = store.wait_for::<DefaultVersions, _>(DefaultVersions::current).await;
-        ensure!(Membership::is_active(store)?, "the cluster is not bootstrapped; apply a config with the new images");
+        let is_in_cluster = active.config.control_plane.is_none() || Membership::is_active(store)?;
+        ensure!(is_in_cluster, "the cluster is not bootstrapped; apply a config with the new images");
         self.check_nothing_else_is_pending()?;
         let images = Component::enabled(&active.config).map(|it| (it, it.image(&active.config, &defaults)));
-        let steps = plan(images, self.from, to)?;
+        let mut steps = plan(images, self.from, to)?;
         if self.dry_run {
             return self.describe(&steps).await;
         }
 
+        steps.retain(|step| self.stage == Stage::Fetch || self.stage.restarts(step.component));
         for step in steps.iter().filter(|step| step.old != step.new) {
             (self.report)(Report::Waiting(format!("fetching {}", step.new)));
             self.fetch(step).await.with_context(|| format!("nothing was stopped: {}", step.new))?;
         }
+        if self.stage == Stage::Fetch {
+            return Ok(());
+        }
         // Once the new API server has run, the data is no longer what the old one wrote.
-        if let Some(first) = steps.first().filter(|step| step.old != step.new) {
+        if let Some(first) = steps.first().filter(|step| step.component == Component::ApiServer && step.old != step.new)
+        {
             (self.report)(Report::Waiting("saving a snapshot of etcd".to_owned()));
             let path = snapshot_to_disk(store, &format!("kubernetes-{}", first.version)).await?;
             (self.report)(Report::Done(format!("saved a snapshot of etcd as {}", path.display())));
@@ -67,18 +75,49 @@ impl Upgrade<'_> {
         for step in &steps {
             if step.old != step.new {
                 self.check_nothing_else_is_pending()?;
+                check_skew(step.component, to, &self.others().await?)?;
                 self.applier.set_image(step.component.stock(), step.new.clone()).await?;
             }
             self.wait_until_healthy(step).await?;
             (self.report)(Report::Done(format!("{} runs {to}", step.component.name())));
         }
+        if !self.stage.restarts(Component::Kubelet) {
+            return Ok(());
+        }
         // Otherwise taking an image out of the config would be a downgrade.
         let (defaults, store) = (DefaultVersions { kubernetes: to.to_string(), ..(*defaults).clone() }, store.clone());
         spawn_blocking(move || defaults.record(&store)).await??;
-        (self.report)(Report::Done(format!(
-            "Kubernetes is at {to}. Update the images in your own copy of the machine config too"
-        )));
+        if self.stage == Stage::Whole {
+            let done = format!("Kubernetes is at {to}. Update the images in your own copy of the machine config too");
+            (self.report)(Report::Done(done));
+        }
         Ok(())
+    }
+
+    /// Fails unless every other control plane's API server is ready.
+    async fn others(&self) -> anyhow::Result<Others> {
+        let node = NodeFacts::gather(self.store).ok().context("the node is not ready; see `osctl get conditions`")?;
+        let (mut others, members) = (Others::default(), self.store.list::<Member>());
+        if members.iter().all(|(name, _)| *name == node.name) {
+            return Ok(others);
+        }
+        for (name, member) in members.iter().filter(|(name, member)| *name != node.name && member.is_control_plane()) {
+            let ask = async {
+                let mut client = Client::observer_of(&node, Server::of_member(member).collect()).await?;
+                client.check_readiness().await?;
+                let answer = client.get("/version").await?.unwrap_or_default();
+                answer["gitVersion"].as_str().and_then(Version::without_suffix).context("it tells no version")
+            };
+            let version =
+                ask.await.with_context(|| format!("the upgrade needs the API server of {name} to be ready"))?;
+            others.api_servers.push((name.clone(), version));
+        }
+        let note = |object: &serde_json::Value| {
+            let version = object["status"]["nodeInfo"]["kubeletVersion"].as_str().and_then(Version::without_suffix);
+            others.kubelets.extend(object["metadata"]["name"].as_str().map(str::to_owned).zip(version));
+        };
+        Client::observer(&node).await?.list_in_pages(NODES, note).await?;
+        Ok(others)
     }
 
     fn check_nothing_else_is_pending(&self) -> anyhow::Result<()> {
@@ -93,7 +132,9 @@ impl Upgrade<'_> {
             let change = if old == new { format!("stays at {old}") } else { format!("{old} -> {new} ({source})") };
             (self.report)(Report::Done(format!("{}: {change}", component.name())));
         }
-        (self.report)(Report::Done("This was a dry run: nothing has changed.".to_owned()));
+        if self.stage == Stage::Whole {
+            (self.report)(Report::Done("This was a dry run: nothing has changed.".to_owned()));
+        }
         Ok(())
     }
 

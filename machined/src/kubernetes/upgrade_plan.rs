@@ -44,6 +44,52 @@ impl fmt::Display for Version {
     }
 }
 
+/// A part of an upgrade. On several nodes each part is done everywhere before the next begins.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Whole,
+    Fetch,
+    ApiServer,
+    Controllers,
+    Node,
+}
+
+impl Stage {
+    pub fn restarts(self, component: Component) -> bool {
+        self == Self::Whole
+            || self
+                == match component {
+                    Component::ApiServer => Self::ApiServer,
+                    Component::ControllerManager | Component::Scheduler => Self::Controllers,
+                    Component::Kubelet | Component::Proxy => Self::Node,
+                }
+    }
+}
+
+/// What other nodes run, by their names.
+#[derive(Default)]
+pub struct Others {
+    pub api_servers: Vec<(String, Version)>,
+    pub kubelets: Vec<(String, Version)>,
+}
+
+/// Whether `component` may move to `to` on this node.
+pub fn check_skew(component: Component, to: Version, others: &Others) -> anyhow::Result<()> {
+    let name = component.name();
+    for (node, version) in &others.api_servers {
+        let is_fine =
+            if component == Component::ApiServer { version.minor.abs_diff(to.minor) <= 1 } else { *version >= to };
+        ensure!(is_fine, "{name} cannot move to {to} while the API server of {node} is at {version}");
+    }
+    for (node, version) in others.kubelets.iter().filter(|_| component == Component::ApiServer) {
+        ensure!(
+            version.minor + NODE_SKEW >= to.minor,
+            "{name} cannot move to {to} while the kubelet of {node} is at {version}"
+        );
+    }
+    Ok(())
+}
+
 #[derive(Debug)]
 pub struct Step {
     pub component: Component,
@@ -109,6 +155,24 @@ mod tests {
         assert!(refusal(None, "1.33.3").contains("cannot be downgraded"));
         assert!(refusal(None, "1.35.0").ends_with("upgrade to 1.34 first"));
         assert!(refusal(Some("1.32.0"), "1.34.0").contains("runs Kubernetes 1.33.4"));
+    }
+
+    #[test]
+    fn nothing_gets_ahead_of_another_nodes_api_server_or_too_far_ahead_of_its_kubelet() {
+        let allows = |component, api_server: &str, kubelet: &str| {
+            let other = |version: &str| vec![("other".to_owned(), version.parse().unwrap())];
+            check_skew(
+                component,
+                "1.34.3".parse().unwrap(),
+                &Others { api_servers: other(api_server), kubelets: other(kubelet) },
+            )
+            .is_ok()
+        };
+        assert!(allows(Component::ApiServer, "1.33.0", "1.31.0"));
+        assert!(!allows(Component::ApiServer, "1.32.9", "1.33.0") && !allows(Component::ApiServer, "1.33.0", "1.30.9"));
+        for component in &Component::ALL[1..] {
+            assert!(allows(*component, "1.34.3", "1.30.0") && !allows(*component, "1.34.2", "1.34.3"));
+        }
     }
 
     #[test]

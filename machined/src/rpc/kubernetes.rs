@@ -1,14 +1,14 @@
 //! `upgrade-k8s`.
 
 use corten_api::corten::kubernetes_service_server::KubernetesService;
-use corten_api::corten::{KubernetesUpgradeProgress, KubernetesUpgradeRequest};
+use corten_api::corten::{KubernetesUpgradeProgress, KubernetesUpgradeRequest, KubernetesUpgradeStage as WireStage};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::{Node, Replies, Reply, announce, failed};
-use crate::kubernetes::{Report, Upgrade};
+use crate::kubernetes::{Report, Stage, Upgrade};
 
 /// `talosctl upgrade-k8s` reads these before it changes anything.
 const STATIC_POD_TYPES: [&str; 5] = [
@@ -36,7 +36,14 @@ impl KubernetesService for Node {
         request: Request<KubernetesUpgradeRequest>,
     ) -> Reply<Self::UpgradeKubernetesStream> {
         let version = |text: &str| text.parse().map_err(|error| Status::invalid_argument(format!("{error}")));
-        let KubernetesUpgradeRequest { to, from, dry_run } = request.get_ref();
+        let KubernetesUpgradeRequest { to, from, dry_run, stage } = request.get_ref();
+        let stage = match WireStage::try_from(*stage).map_err(|_| Status::invalid_argument("unknown stage"))? {
+            WireStage::Whole => Stage::Whole,
+            WireStage::Fetch => Stage::Fetch,
+            WireStage::ApiServer => Stage::ApiServer,
+            WireStage::Controllers => Stage::Controllers,
+            WireStage::Node => Stage::Node,
+        };
         let (to, from, dry_run) = (version(to)?, from.as_deref().map(version).transpose()?, *dry_run);
         announce(&request, &format!("{} Kubernetes to {to}", if dry_run { "plan an upgrade of" } else { "upgrade" }))?;
         let (Node { store, applier, .. }, (lines, replies)) = (self.clone(), mpsc::unbounded_channel());
@@ -48,7 +55,7 @@ impl KubernetesService for Node {
                 };
                 let _ = lines.send(Ok(KubernetesUpgradeProgress { metadata: None, message, is_done }));
             };
-            let upgrade = Upgrade { store: &store, applier: &applier, from, to, dry_run, report: &report };
+            let upgrade = Upgrade { store: &store, applier: &applier, from, to, dry_run, stage, report: &report };
             // Cancel safety: an upgrade may stop at any point.
             tokio::select! {
                 () = lines.closed() => {}

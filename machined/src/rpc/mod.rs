@@ -3,6 +3,7 @@
 //! Wire types stay in this folder.
 
 mod backup;
+mod cluster_checks;
 mod config;
 mod etcd;
 mod etcd_members;

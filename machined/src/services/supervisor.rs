@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::plan::{Goal, Step};
 use super::unit::{Report, Unit};
-use super::{Cgroups, ServiceSpec, ServiceState, ServiceStatus};
+use super::{Cgroups, ServiceSpec, ServiceState, ServiceStatus, StopGuard, StopNotice, notice};
 use crate::logs::Logs;
 use crate::runtime::{Controller, Pass, Runtime, Store, Waker, Wiring};
 
@@ -129,11 +129,17 @@ impl Supervisor {
             let now = Instant::now();
             match (unit.lifecycle.next(&goal, now), service) {
                 (Step::Start, Some(service)) => unit.start(service, &self.cgroups, &self.logs).await,
-                (Step::Terminate, _) => unit.terminate(service, now),
+                (Step::Terminate, _) => match notice::give(pass, name, now) {
+                    Some(left) => break pass.recheck_in(left),
+                    None => unit.terminate(service, now),
+                },
                 (Step::Kill, _) => unit.kill(&self.cgroups),
                 (Step::WaitUntil(time), _) => break pass.recheck_in(time - now),
                 (Step::Start | Step::Nothing, _) => break,
             }
+        }
+        if unit.lifecycle.next(&goal, Instant::now()) != Step::Terminate {
+            pass.remove::<StopNotice>(name);
         }
         unit.watch(service, &handle, &self.cgroups);
         match waits_for {
@@ -154,7 +160,7 @@ impl Controller for Supervisor {
     const NAME: &'static str = "supervisor";
 
     fn wire(wiring: &Wiring) {
-        wiring.input::<ServiceSpec>().output::<ServiceStatus>();
+        wiring.input::<ServiceSpec>().input::<StopGuard>().output::<ServiceStatus>().output::<StopNotice>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use corten_config::osconfig::OsConfig;
 use corten_config::{Config, GenerateOptions, MachineType, Patch, SecretsBundle};
-use corten_provision::{Cluster, Role};
+use corten_provision::{Cluster, ProvisionerKind, Role};
 use serde_json::{Value, json};
 
 use crate::connection::Credentials;
@@ -42,11 +42,12 @@ fn bundled_kubernetes(images: &Path) -> Result<Option<String>> {
 }
 
 /// Writes a machine config for each role that a node has, and then the osconfig.
-pub fn generate(cluster: &Cluster, images: &Path, patches: &[Patch]) -> Result<()> {
+pub fn generate(cluster: &Cluster, images: &Path, patches: &[Patch], has_vip: bool) -> Result<()> {
     let record = &cluster.record;
     let (first, now) = (record.nodes.first().context("the cluster has no node")?, SystemTime::now());
     let secrets = SecretsBundle::generate(now)?;
-    let endpoint = format!("https://{}:{KUBERNETES_PORT}", first.cluster_address).parse()?;
+    let host = if has_vip { record.virtual_ip() } else { first.cluster_address };
+    let endpoint = format!("https://{host}:{KUBERNETES_PORT}").parse()?;
     let mut options = GenerateOptions { offline: true, ..GenerateOptions::new(record.name.as_str(), endpoint) };
     options.kubernetes_version = bundled_kubernetes(images)?.unwrap_or(options.kubernetes_version);
     let has = |role| record.nodes.iter().any(|node| node.role == role);
@@ -59,7 +60,10 @@ pub fn generate(cluster: &Cluster, images: &Path, patches: &[Patch]) -> Result<(
         if !has(Role::Worker) {
             local["cluster"] = json!({ "allowSchedulingOnControlPlanes": true });
         }
-        let generated = corten_config::generate(&options, &secrets, machine_type);
+        let mut generated = corten_config::generate(&options, &secrets, machine_type);
+        if has_vip && role == Role::ControlPlane {
+            generated += &format!("---\napiVersion: v1alpha1\nkind: Layer2VIPConfig\nname: {host}\nlink: eth0\n");
+        }
         let build = || {
             let mut text = corten_config::patch(generated.as_bytes(), &[&[as_patch(&local)?], patches].concat())?;
             // Last, because a list in a patch would be added to this one and not replace it.
@@ -100,6 +104,10 @@ pub fn credentials(cluster: &Cluster) -> Result<Credentials> {
 pub fn save_kubeconfig(cluster: &Cluster, fetched: &str, address: std::net::Ipv4Addr) -> Result<()> {
     let mut kubeconfig: Value = serde_saphyr::from_str(fetched).ok().context("the node's kubeconfig is not YAML")?;
     let server = kubeconfig.pointer_mut("/clusters/0/cluster/server").context("the node's kubeconfig has no server")?;
-    *server = format!("https://{address}:{KUBERNETES_PORT}").into();
+    let at = |address| Value::from(format!("https://{address}:{KUBERNETES_PORT}"));
+    // Only a sandbox's network has the host in it.
+    if cluster.record.provisioner != ProvisionerKind::Sandbox || *server != at(cluster.record.virtual_ip()) {
+        *server = at(address);
+    }
     write(kubeconfig_path(cluster), serde_saphyr::to_string(&kubeconfig)?)
 }

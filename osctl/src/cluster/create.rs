@@ -33,6 +33,9 @@ pub struct Args {
     /// A patch for every node's config, or @FILE. Repeat it to apply several in order
     #[arg(long, value_name = "PATCH", allow_hyphen_values = true)]
     config_patch: Vec<String>,
+    /// Make the cluster's endpoint a virtual IP that the control planes share
+    #[arg(long)]
+    vip: bool,
     /// Give the cluster no route out
     #[arg(long)]
     isolated: bool,
@@ -123,7 +126,7 @@ fn create(args: &Args, state: &Path) -> Result<Cluster> {
         images,
     };
     let cluster = Cluster::create(state, &request)?;
-    match configs::generate(&cluster, &request.images, &patches) {
+    match configs::generate(&cluster, &request.images, &patches, args.vip) {
         Ok(()) => Ok(cluster),
         Err(failure) => Cluster::destroy(state, &request.name).and(Err(failure)),
     }

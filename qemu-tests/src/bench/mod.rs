@@ -3,6 +3,7 @@
 pub mod apply;
 pub mod backup;
 pub mod clients;
+pub mod failover;
 pub mod growth;
 pub mod image;
 pub mod node;

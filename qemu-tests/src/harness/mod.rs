@@ -30,7 +30,7 @@ pub use release_registry::Registry;
 pub use releases::Release;
 pub use s3_server::S3Server;
 pub use upgrades::POLL_LIMIT;
-#[allow(unused_imports)]
+pub use workloads::pod;
 pub use writer::Writer;
 
 /// How long any one thing may take. An emulated node on a busy machine needs minutes.

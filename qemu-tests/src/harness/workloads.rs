@@ -21,7 +21,7 @@ pub struct Service {
     pub healthy: bool,
 }
 
-fn pod(namespace: &str, name: &str, script: &str) -> Value {
+pub fn pod(namespace: &str, name: &str, script: &str) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -55,7 +55,7 @@ impl Cluster<'_> {
     }
 
     /// A namespace takes pods only once it has its service account, so this tries until it does.
-    fn apply(&self, object: &Value) -> Result<()> {
+    pub fn apply(&self, object: &Value) -> Result<()> {
         self.eventually(|| self.kubectl("apply --validate=false -f -").input(object).run().map(drop))
     }
 

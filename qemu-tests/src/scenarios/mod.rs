@@ -1,6 +1,7 @@
 //! The tests. Those that take a provisioner have one body for both.
 
 pub mod applying;
+pub mod availability;
 pub mod backups;
 pub mod bad_upgrades;
 pub mod by_hand;
@@ -14,6 +15,7 @@ pub mod life;
 pub mod members;
 pub mod network;
 mod node_checks;
+pub mod pod_network;
 pub mod provisioner;
 pub mod reset;
 pub mod reverting;

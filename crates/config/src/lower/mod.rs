@@ -16,6 +16,7 @@ mod manifests;
 mod network;
 mod registry;
 mod runtime;
+mod traffic;
 mod unsupported;
 mod values;
 
@@ -98,6 +99,7 @@ fn config(documents: &Documents) -> Option<Config> {
             None
         }
     };
+    let traffic = traffic::traffic(&main.get("machine"), documents, &network, cluster.as_ref()?, machine_type?);
     let kubernetes_enabled = documents.of_kind("KubernetesConfig").all(|it| it.get("enabled").boolean() != Some(false));
     Some(Config {
         machine: machine?,
@@ -108,6 +110,7 @@ fn config(documents: &Documents) -> Option<Config> {
         time,
         registries,
         cluster: cluster?,
+        traffic,
         control_plane,
         kubernetes_enabled,
     })

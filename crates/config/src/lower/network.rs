@@ -128,7 +128,7 @@ fn link_document(cursor: &Cursor) -> Option<Interface> {
     Some(Interface { addresses, routes, mtu, ..bare(LinkMatch::Name(link_name(&cursor.get("name"))?)) })
 }
 
-fn link_name(cursor: &Cursor) -> Option<String> {
+pub(super) fn link_name(cursor: &Cursor) -> Option<String> {
     cursor.parse_with(|name| {
         let valid = name.len() <= 127 && name.chars().all(|c| c.is_ascii_graphic() && !"/:".contains(c));
         valid.then(|| name.to_owned()).ok_or("expected a link's name, such as eth0")
@@ -149,7 +149,7 @@ fn link_address(cursor: &Cursor) -> Option<IpNet> {
     Some(address)
 }
 
-fn device_selector(cursor: &Cursor) -> Option<DeviceSelector> {
+pub(super) fn device_selector(cursor: &Cursor) -> Option<DeviceSelector> {
     let lower_case = |key| cursor.get(key).text().map(|text| Glob(text.to_ascii_lowercase()));
     let selector = DeviceSelector {
         bus_path: glob(&cursor.get("busPath")),

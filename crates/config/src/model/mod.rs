@@ -13,6 +13,7 @@ mod network;
 mod proxies;
 mod registry;
 mod runtime;
+mod traffic;
 
 use std::collections::BTreeMap;
 
@@ -27,6 +28,7 @@ pub use network::*;
 pub use proxies::*;
 pub use registry::*;
 pub use runtime::*;
+pub use traffic::*;
 
 /// Command-line flags by name, without the leading `--`.
 pub type Args = BTreeMap<String, String>;
@@ -44,6 +46,7 @@ pub struct Config {
     pub time: TimeSync,
     pub registries: Registries,
     pub cluster: Cluster,
+    pub traffic: Traffic,
     /// `None` on a worker.
     pub control_plane: Option<ControlPlane>,
     /// When false, the node runs only its API.

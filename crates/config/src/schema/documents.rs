@@ -3,7 +3,7 @@
 use super::cluster::CLUSTER;
 use super::machine::{MACHINE, NO_EXTENSIONS, REGISTRY_AUTH, REGISTRY_TLS};
 use super::network::NO_MESH;
-use super::network::{BOND_MODES, BOND_SHARED, DHCP, LINK, NO_LINK, NO_VIP, WIREGUARD_PEER};
+use super::network::{BOND_MODES, BOND_SHARED, CLOUD_VIP, DHCP, LINK, NO_LINK, WIREGUARD_PEER};
 use super::storage::{NO_VOLUME, VOLUME};
 use super::{Field, Kind, Shape, choice, flag, key, number, port, record, records, text, texts};
 
@@ -50,8 +50,8 @@ pub static KINDS: &[Kind] = &[
     talos(document!("VLANConfig", LINK, VLAN).later_so(NO_LINK)),
     talos(document!("WireguardConfig", LINK, WIREGUARD).later_so(NO_LINK)),
     talos(document!("EthernetConfig", ETHERNET).later()),
-    talos(document!("Layer2VIPConfig", &[text("name"), text("link")]).later_so(NO_VIP)),
-    talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken").secret()]).later_so(NO_VIP)),
+    talos(document!("Layer2VIPConfig", &[text("name"), text("link")]).on_control_planes()),
+    talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken").secret()]).refused(CLOUD_VIP)),
     talos(document!("NetworkDefaultActionConfig", &[DEFAULT_ACTION])),
     talos(document!("NetworkRuleConfig", NETWORK_RULE)),
     talos(document!("KubeSpanEndpointsConfig", &[texts("extraAnnouncedEndpoints")]).refused(NO_MESH)),

@@ -121,7 +121,8 @@ const FEATURES: Field = record!(
         .later(),
     flag("apidCheckExtKeyUsage").quiet("true").never("a client certificate's usage is always checked"),
     flag("diskQuotaSupport").later(),
-    record!("kubePrism", flag("enabled"), port("port")).later_so("nothing listens on the local port"),
+    record!("kubePrism", flag("enabled"), port("port"))
+        .note("It is on unless `enabled` is false, on port 7445 by default."),
     record!("hostDNS", flag("enabled"), flag("forwardKubeDNSToHost"), flag("resolveMemberNames")),
     record!("imageCache", flag("localEnabled")).later(),
     text("nodeAddressSortAlgorithm").later(),

@@ -25,7 +25,7 @@ pub(super) const NETWORK: Field = record!(
 );
 
 pub(super) const NO_LINK: &str = "the link is not created";
-pub(super) const NO_VIP: &str = "no node takes the address";
+pub(super) const CLOUD_VIP: &str = "no node calls a cloud's API to move an address; use its load balancer";
 
 const INTERFACES: Field = records!(
     "interfaces",
@@ -88,10 +88,10 @@ const DHCP_OPTIONS: Field =
 const VIP: Field = record!(
     "vip",
     text("ip"),
-    record!("equinixMetal", text("apiToken").secret()),
-    record!("hcloud", text("apiToken").secret())
+    record!("equinixMetal", text("apiToken").secret()).refused(CLOUD_VIP),
+    record!("hcloud", text("apiToken").secret()).refused(CLOUD_VIP)
 )
-.later_so(NO_VIP);
+.on_control_planes();
 
 pub(super) const WIREGUARD_PEER: &[Field] =
     &[text("publicKey"), text("endpoint"), text("persistentKeepaliveInterval"), texts("allowedIPs")];

@@ -10,6 +10,7 @@ mod patches;
 mod reference;
 mod refusals;
 mod review;
+mod traffic;
 
 use std::sync::LazyLock;
 use std::time::SystemTime;
