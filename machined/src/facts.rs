@@ -52,6 +52,14 @@ pub fn own_names(store: &Store) -> Vec<San> {
     names.iter().filter_map(|name| name.parse().ok()).collect()
 }
 
+/// The node's name in Kubernetes, once it has settled.
+pub fn node_name(store: &Store) -> Option<String> {
+    let name = store.get::<HostnameStatus>(HostnameStatus::ID).filter(|name| name.settled)?;
+    let is_full = MachineConfig::active(store).is_some_and(|active| active.config.machine.kubelet.register_with_fqdn);
+    let domain = name.domain.as_ref().filter(|_| is_full).map(|domain| format!(".{domain}")).unwrap_or_default();
+    Some(format!("{}{domain}", name.hostname).to_ascii_lowercase())
+}
+
 /// Why there are no [`NodeFacts`].
 pub enum NoFacts {
     /// The node has no config, or its config turns Kubernetes off.
@@ -89,8 +97,7 @@ impl NodeFacts {
         }
         let addresses = store.get::<NodeAddress>(NodeAddress::ID).filter(|addresses| addresses.primary.is_some());
         let addresses = addresses.ok_or(NoFacts::Waiting("a network address"))?;
-        let hostname = store.get::<HostnameStatus>(HostnameStatus::ID).filter(|name| name.settled);
-        let name = hostname.ok_or(NoFacts::Waiting("the node's name to settle"))?.hostname.to_ascii_lowercase();
+        let name = node_name(store).ok_or(NoFacts::Waiting("the node's name to settle"))?;
         let issued: Arc<WorkerCertificates> = store.get(WorkerCertificates::ID).unwrap_or_default();
         if active.config.control_plane.is_none() && issued.find(&crate::kubernetes::kubelet_request(&name)).is_none() {
             return Err(NoFacts::Waiting("its certificates from a control plane"));

@@ -58,6 +58,7 @@ const CLUSTER: &[Test] = &[
     ("a_cluster_grows_and_shrinks", members::a_cluster_grows_and_shrinks),
     ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),
+    ("config_keys_take_effect_and_are_undone", scenarios::config_keys::config_keys_take_effect_and_are_undone),
     ("only_what_changed_restarts", scenarios::applying::only_what_changed_restarts),
     (
         "a_config_from_another_node_is_confirmed_or_reverted",
@@ -79,6 +80,7 @@ const INSTALL: &[Test] = &[
 ];
 
 const VM: &[Test] = &[
+    ("kernel_settings_and_arguments", scenarios::host_kernel::kernel_settings_apply_and_bad_arguments_fall_back),
     ("a_corrupted_root_block_is_never_served", disks::a_corrupted_root_block_is_never_served),
     ("install_refuses_to_guess_or_destroy", disks::install_refuses_to_guess_or_destroy),
     ("reset_erases_only_what_it_is_given", reset::reset_erases_only_what_it_is_given),
@@ -100,6 +102,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("apply", bench::apply::run),
     ("backup", bench::backup::run),
     ("failover", bench::failover::run),
+    ("config_keys", bench::config_keys::run),
 ];
 
 const BENCH: &[Test] = &[

@@ -54,7 +54,7 @@ impl Component {
                 Self::ControllerManager => control_plane.is_some_and(|plane| !plane.controller_manager.disabled),
                 Self::Scheduler => control_plane.is_some_and(|plane| !plane.scheduler.disabled),
                 Self::Kubelet => true,
-                Self::Proxy => !config.cluster.proxy.disabled,
+                Self::Proxy => !config.cluster.proxy.disabled && config.registers_node(),
             }
     }
 

@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 use super::file_writer;
 use crate::facts::ephemeral_is_ready;
+use crate::lifecycle::PowerOperation;
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
 use crate::storage::{BOUND, VolumeStatus};
@@ -116,7 +117,10 @@ impl Controller for Files {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> Result<()> {
-        let Some(active) = MachineConfig::active(pass) else { return Ok(()) };
+        // A reset must not be followed by the files that it erased.
+        let Some(active) = MachineConfig::active(pass).filter(|_| PowerOperation::current(pass).is_none()) else {
+            return Ok(());
+        };
         if !ephemeral_is_ready(pass) {
             pass.waiting("EPHEMERAL to be mounted");
             return Ok(());

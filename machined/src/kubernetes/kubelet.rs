@@ -109,7 +109,7 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     program.files_digest = folder.digest();
     let probe = Probe::Http { endpoint: Endpoint { port: HEALTH_PORT, tls: None }, path: "/healthz" };
     // Started before the API server, it would be deep in back-off when that comes up.
-    let prefers = node.is_control_plane().then_some(Component::ApiServer.name());
+    let prefers = (node.is_control_plane() && !kubelet.skip_node_registration).then_some(Component::ApiServer.name());
     let needs = [containers::SERVICE].into_iter().chain(crate::traffic::prism_if_on(node.config())).collect();
     Ok(Service { prefers, needs, ..Service::new(program, probe) })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use corten_config::Config;
+use corten_config::{Config, kubelet_may_set_label};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -91,22 +91,12 @@ fn plan(node: &KubernetesNode, wanted: &Wanted) -> Option<Value> {
     Some(patch)
 }
 
-/// Whether the NodeRestriction admission plugin keeps a node from setting this label on itself.
-fn is_restricted(label: &str) -> bool {
-    let Some((prefix, _)) = label.split_once('/') else { return false };
-    let is_in = |domain: &str| prefix.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    let is_open = is_in("node.kubernetes.io")
-        || is_in("kubelet.kubernetes.io")
-        || ["topology.kubernetes.io/region", "topology.kubernetes.io/zone"].contains(&label);
-    (is_in("kubernetes.io") || is_in("k8s.io")) && !is_open
-}
-
-/// One such change would have the whole patch refused.
+/// NodeRestriction forbids them, and one such change would have the whole patch refused.
 fn take_what_a_worker_may_not_change(patch: &mut Value) -> Vec<String> {
     let mut taken = Vec::new();
     if let Some(labels) = patch["metadata"]["labels"].as_object_mut() {
-        taken.extend(labels.keys().filter(|key| is_restricted(key)).map(|key| format!("the label {key}")));
-        labels.retain(|key, _| !is_restricted(key));
+        taken.extend(labels.keys().filter(|key| !kubelet_may_set_label(key)).map(|key| format!("the label {key}")));
+        labels.retain(|key, _| kubelet_may_set_label(key));
     }
     taken.extend(patch.as_object_mut().and_then(|patch| patch.remove("spec")).map(|_| "the taints".to_owned()));
     taken
@@ -122,7 +112,7 @@ impl Controller for NodeMetadata {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        let Some(node) = when_api_is_ready(pass) else { return Ok(()) };
+        let Some(node) = when_api_is_ready(pass).filter(|node| node.config().registers_node()) else { return Ok(()) };
         let Some(object) = pass.get::<KubernetesNode>(&node.name) else {
             pass.waiting("the node to register");
             return Ok(());

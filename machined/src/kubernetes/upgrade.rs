@@ -159,7 +159,9 @@ impl Upgrade<'_> {
             return Some(status.reason().to_owned());
         } else if running.as_deref() != Some(Path::new(&binary)) {
             return Some("the old version still runs".to_owned());
-        } else if step.component != Component::Kubelet {
+        } else if step.component != Component::Kubelet
+            || !crate::facts::kubernetes_config(self.store)?.config.registers_node()
+        {
             return None;
         }
         match KubernetesNode::own(self.store) {

@@ -97,7 +97,7 @@ fn unmet(store: &Store) -> Vec<Unmet> {
     for (name, status) in services.iter().filter(|(_, status)| !status.healthy) {
         add(name, status.reason());
     }
-    if let Some(active) = kubernetes_config(store) {
+    if let Some(active) = kubernetes_config(store).filter(|active| active.config.registers_node()) {
         match KubernetesNode::own(store) {
             None => add("node", "It is not registered with Kubernetes"),
             Some(node) if node.ready => {}

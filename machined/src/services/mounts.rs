@@ -91,7 +91,8 @@ fn make_mount_point(target: &Path, is_folder: bool) -> Result<()> {
     if existing == target {
         return Ok(());
     }
-    match create(target, is_folder) {
+    // Covering `/etc` would keep the service from seeing a new `resolv.conf`.
+    match create(Path::new(&writable(&target.to_string_lossy())), is_folder) {
         Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => {
             cover(&existing.canonicalize()?)?;
             Ok(create(target, is_folder)?)

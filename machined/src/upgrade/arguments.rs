@@ -1,14 +1,15 @@
 //! `machine.install.extraKernelArgs`: new arguments get one boot, and stay only if the API comes up in it.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use corten_disk::slots::{Arguments, Slots};
+use corten_disk::slots::Arguments;
 use corten_node::cmdline;
 use corten_node::init_request::{InitRequest, PowerAction};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::trial::{RECHECK, STEADY};
 use super::{Activity, health};
@@ -19,6 +20,7 @@ use crate::storage;
 
 /// What it takes to apply another config. Anything else can be mended through the API.
 const HEALTH: [&str; 5] = ["config", "ephemeral", "address", "service/apid", "api"];
+const DISK_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Step {
@@ -49,37 +51,43 @@ fn wanted() -> Result<Option<String>> {
 }
 
 /// Makes the next boot right, and returns what is left to do. It blocks.
-fn prepare(slots: &mut Slots<File>, has_passed: bool) -> Result<Step> {
+fn prepare(wanted: Option<&str>, has_passed: bool) -> Result<Step> {
+    let Some(wanted) = wanted else { return Ok(Step::Nothing) };
+    let Some(mut slots) = storage::open_next_boot()? else { return Ok(Step::Nothing) };
     // An upgrade has its own trial, and the two share the boot loader's entries.
-    let (Some(wanted), None) = (wanted()?, slots.ledger()?.open()) else { return Ok(Step::Nothing) };
-    match plan(&slots.arguments()?, &wanted, cmdline::is_on_trial()) {
-        Step::Offer => Ok(slots.try_arguments(cmdline::TRIAL, &wanted).map(|()| Step::AwaitBoot)?),
+    if slots.ledger()?.open().is_some() {
+        return Ok(Step::Nothing);
+    }
+    match plan(&slots.arguments()?, wanted, cmdline::is_on_trial()) {
+        Step::Offer => Ok(slots.try_arguments(cmdline::TRIAL, wanted).map(|()| Step::AwaitBoot)?),
         Step::Judge if !has_passed => Ok(Step::Judge),
-        Step::Judge | Step::Withdraw => Ok(slots.settle_arguments(&wanted).map(|()| Step::Nothing)?),
+        Step::Judge | Step::Withdraw => Ok(slots.settle_arguments(wanted).map(|()| Step::Nothing)?),
         step => Ok(step),
     }
 }
 
-async fn on_disk(has_passed: bool) -> Result<Step> {
-    spawn_blocking(move || storage::open_next_boot()?.map_or(Ok(Step::Nothing), |mut it| prepare(&mut it, has_passed)))
-        .await?
-}
-
 /// For a config that is saved and not active: one that is staged, or that the node has just installed with.
 pub async fn prepare_kernel_arguments() {
-    if let Err(error) = on_disk(false).await {
+    // An upgrade that is still writing holds the disk, and must not hold up a shutdown.
+    let prepared = async { timeout(DISK_PATIENCE, spawn_blocking(|| prepare(wanted()?.as_deref(), false))).await?? };
+    if let Err(error) = prepared.await {
         tracing::warn!("the next boot keeps the old kernel arguments: {error:#}");
     }
 }
 
+/// The wanted arguments, the upgrades, and whether the trial is passed.
+type Inputs = (Option<String>, Option<Arc<Activity>>, bool);
+
 pub struct KernelArguments {
     power: Power,
     healthy_since: Option<Instant>,
+    /// Each opening of the disk makes udevd probe it, so a resync goes by this.
+    last: Option<(Inputs, Step)>,
 }
 
 impl KernelArguments {
     pub fn new(power: Power) -> Self {
-        Self { power, healthy_since: None }
+        Self { power, healthy_since: None, last: None }
     }
 
     async fn judge(&mut self, pass: &mut Pass) -> Result<()> {
@@ -114,7 +122,16 @@ impl Controller for KernelArguments {
         if corten_node::in_sandbox() && !active.config.machine.host.kernel_arguments.is_empty() {
             pass.waiting("a kernel of its own: a sandbox takes no kernel arguments");
         }
-        let step = on_disk(self.healthy_since.is_some_and(|since| since.elapsed() >= STEADY)).await?;
+        let has_passed = self.healthy_since.is_some_and(|since| since.elapsed() >= STEADY);
+        let inputs = (spawn_blocking(wanted).await??, Activity::current(pass), has_passed);
+        let step = match self.last.take().filter(|(last, _)| *last == inputs) {
+            Some((_, step)) => step,
+            None => {
+                let wanted = inputs.0.clone();
+                spawn_blocking(move || prepare(wanted.as_deref(), has_passed)).await??
+            }
+        };
+        self.last = Some((inputs, step));
         if step != Step::Judge && cmdline::is_on_trial() {
             InitRequest::EndTrial.send()?;
         }

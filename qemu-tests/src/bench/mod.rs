@@ -5,6 +5,7 @@ pub mod backup;
 pub mod clients;
 pub mod failover;
 pub mod growth;
+pub mod config_keys;
 pub mod image;
 pub mod node;
 pub mod upgrade;

@@ -5,6 +5,7 @@ pub mod host;
 mod node_registry;
 #[allow(dead_code)]
 mod nodes;
+mod patches;
 mod program;
 mod registry_server;
 mod release_registry;

@@ -146,7 +146,12 @@ pub(super) fn authorizers(api_server: &Cursor) -> Vec<Object> {
             let name = dns_name(item.get("name").required());
             match item.get("type").required().text() {
                 Some("Webhook") => drop(item.get("webhook").required()),
-                None | Some("Node" | "RBAC" | "AlwaysAllow" | "AlwaysDeny") => {}
+                Some(kind @ ("Node" | "RBAC" | "AlwaysAllow" | "AlwaysDeny")) => {
+                    if item.get("name").text() != Some(&kind.to_lowercase()) {
+                        item.get("name").error(format_args!("the API server expects {}", kind.to_lowercase()));
+                    }
+                }
+                None => {}
                 Some(_) => item.get("type").error("expected one of: Node, RBAC, Webhook, AlwaysAllow, AlwaysDeny"),
             }
             authorizers.retain(|earlier| earlier.get("name").and_then(|name| name.as_str()) != name.as_deref());

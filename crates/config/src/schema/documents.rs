@@ -79,7 +79,7 @@ pub static KINDS: &[Kind] = &[
     talos(document!("ExtensionServiceConfig", EXTENSION_SERVICE).refused(NO_EXTENSIONS)),
     talos(
         document!("SideroLinkConfig", &[text("apiUrl").secret(), text("uniqueToken").secret()])
-            .never("Corten has no SideroLink"),
+            .refused("Corten has no SideroLink, so the node would not be reached through it"),
     ),
 ];
 

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod files;
+mod host_keys;
 mod host_services;
 mod images;
 mod meaning;

@@ -90,7 +90,10 @@ fn a_key_warns_only_when_it_asks_for_something_that_is_not_done() {
     for (patch, path) in [
         ("persist: false", "persist"),
         ("machine: {install: {image: example.com/installer:v1}}", "machine.install.image"),
-        ("machine: {systemDiskEncryption: {state: {provider: luks2}}}", "machine.systemDiskEncryption"),
+        (
+            "machine: {systemDiskEncryption: {state: {provider: luks2, keys: [{nodeID: {}}]}}}",
+            "machine.systemDiskEncryption",
+        ),
         (
             "machine: {network: {interfaces: [{interface: a, vip: {ip: 10.0.0.1, hcloud: {apiToken: a}}}]}}",
             "machine.network.interfaces[0].vip.hcloud",

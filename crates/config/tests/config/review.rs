@@ -71,7 +71,7 @@ fn new_addresses_are_found_in_both_forms() {
 
 #[test]
 fn a_refused_key_is_named_unless_the_node_already_has_it() {
-    let volume = |name| format!("---\n{{apiVersion: v1alpha1, kind: UserVolumeConfig, name: {name}}}\n");
+    let volume = |name| format!("---\n{{apiVersion: v1alpha1, kind: UserVolumeConfig, name: {name}, volumeType: directory}}\n");
     let refused = |old: &str, new: &str| {
         let errors = review(old, new).check_refused_keys().err().map(|errors| errors.0).unwrap_or_default();
         Vec::from_iter(errors.into_iter().map(|error| error.path))

@@ -85,7 +85,26 @@ impl<D: Device> Slots<D> {
     }
 
     fn read_addon(&mut self, uki: &str) -> Result<Option<String>> {
-        Ok(self.read_file(&format!("{}/{ADDON}", addon_folder(uki)))?.map(|file| addon::arguments(&file)))
+        let folder = addon_folder(uki);
+        // A cut can leave the name on an entry that is no folder.
+        if !self.listing()?.contains(&(folder.clone(), true)) {
+            return Ok(None);
+        }
+        Ok(self.read_file(&format!("{folder}/{ADDON}"))?.map(|file| addon::arguments(&file)))
+    }
+
+    /// Each path in [`FOLDER`], and whether it is a folder.
+    fn listing(&mut self) -> Result<Vec<(String, bool)>> {
+        self.read_esp(|root| {
+            let entries = root.open_dir(FOLDER)?.iter();
+            entries.map(|entry| entry.map(|it| (format!("{FOLDER}/{}", it.file_name()), it.is_dir()))).collect()
+        })
+    }
+
+    fn unused_name(&mut self) -> Result<String> {
+        let taken = self.listing()?;
+        let is_free = |name: &String| taken.iter().all(|(path, _)| !path.ends_with(name));
+        Ok((0..=taken.len()).map(|number| format!("NEW{number}")).find(is_free).unwrap_or_default())
     }
 
     fn write_addon(&mut self, uki: &str, arguments: &str) -> Result<()> {
@@ -100,10 +119,11 @@ impl<D: Device> Slots<D> {
     /// The folder gets its name only when it is whole. What a cut leaves is not removed: its clusters may
     /// belong to another file by now.
     fn create_addon(&mut self, folder: &str, file: &[u8]) -> Result<()> {
-        let taken: Vec<_> =
-            self.read_esp(|root| root.open_dir(FOLDER)?.iter().map(|it| Ok(it?.short_file_name())).collect())?;
-        let name = (0..=taken.len()).map(|number| format!("NEW{number}")).find(|name| !taken.contains(name));
-        let name = name.unwrap_or_default();
+        if self.listing()?.iter().any(|(path, _)| path == folder) {
+            let aside = format!("{FOLDER}/{}", self.unused_name()?);
+            self.write_esp(|root| root.rename(folder, root, &aside))?;
+        }
+        let name = self.unused_name()?;
         let staged = format!("{FOLDER}/{name}");
         self.write_esp(|root| root.create_dir(&staged).map(drop))?;
         esp::repair_new_folder(&mut Window::new(&mut self.disk, &self.table.get(Role::Efi)?), &name)?;

@@ -85,6 +85,8 @@ fn the_efi_partition_stays_valid_through_upgrades() {
             let (table, release) = (Table::read(&mut disk, sector_size).unwrap(), Sample::new(version));
             let mut slots = Slots::new(&mut disk, table, running);
             slots.bless("").unwrap();
+            slots.try_arguments("mark", "a=1").unwrap();
+            slots.settle_arguments(&format!("a={version}")).unwrap();
             slots.write_idle(&installed(&release, version), &release.uki, &release.image.get_ref()[..]).unwrap();
             slots.switch().unwrap();
             check_fat(extract(&disk, &efi).path());

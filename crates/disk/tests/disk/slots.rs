@@ -224,3 +224,37 @@ fn a_short_image_is_never_entered_as_a_system() {
     assert!(matches!(written, Err(Error::Mismatch(_))));
     assert!(!node.slots().ledger().unwrap().slots.contains_key(&Slot::B));
 }
+
+#[test]
+fn a_cut_leaves_the_old_kernel_arguments_or_the_new_and_an_upgrade_passes_them_on() {
+    let change = |node: &mut Node, arguments: &str| {
+        node.slots().try_arguments("mark", arguments)?;
+        node.boot()?;
+        let candidate = node.slots().arguments()?.candidate.unwrap();
+        assert!(candidate.was_tried && candidate.arguments == arguments && node.slot == Slot::A);
+        node.slots().settle_arguments(arguments)
+    };
+    let mut node = Node::new();
+    for (old, new) in [("", "a=1"), ("a=1", "b")] {
+        for writes in (0..).step_by(5) {
+            let mut cut = node.clone();
+            cut.disk.writes_left = Some(writes);
+            if change(&mut cut, new).is_ok() {
+                break;
+            }
+            for disk in cut.disk.after_power_cut() {
+                let mut after = Node { disk, slot: cut.slot, version: cut.version, boots: cut.boots };
+                after.boot().unwrap();
+                assert!([old, new].contains(&&*after.slots().arguments().unwrap().proven), "cut after {writes} writes");
+                change(&mut after, new).unwrap();
+                assert_eq!(after.slots().arguments().unwrap().proven, new);
+            }
+        }
+        change(&mut node, new).unwrap();
+    }
+    node.upgrade(1).unwrap();
+    assert_eq!(node.slots().arguments().unwrap().proven, "b");
+    node.slots().settle_arguments("c").unwrap();
+    node.roll_back(0).unwrap();
+    assert_eq!(node.slots().arguments().unwrap().proven, "b");
+}
