@@ -145,8 +145,12 @@ impl World {
     }
 
     fn settle(&mut self) {
-        for turn in 0..200 {
-            self.step(turn % self.nodes.len(), Duration::from_secs(if turn < 100 { 0 } else { 60 }));
+        let (mut newest, mut added_at) = (self.last_id, 0);
+        for second in 0..300 {
+            if self.last_id != newest {
+                (newest, added_at) = (self.last_id, second);
+            }
+            self.step(second % self.nodes.len(), Duration::from_secs((second - added_at) as u64));
         }
     }
 
