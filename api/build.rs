@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
-const PROTOS: [&str; 8] = [
+const PROTOS: &[&str] = &[
     "cluster.proto",
     "corten.proto",
+    "corten_join.proto",
     "corten_backup.proto",
     "corten_config.proto",
     "corten_upgrade.proto",
@@ -12,8 +13,15 @@ const PROTOS: [&str; 8] = [
 ];
 
 /// Messages that can hold keys. `lib.rs` gives them a `Debug` that shows nothing.
-const SECRET: [&str; 7] = [
+const SECRET: &[&str] = &[
     ".common.Data",
+    ".corten.v1.IssuedCertificate",
+    ".corten.v1.JoinRequest",
+    ".corten.v1.ListMembersRequest",
+    ".corten.v1.RedeemRequest",
+    ".corten.v1.RedeemResponse",
+    ".corten.v1.SyncRequest",
+    ".corten.v1.Token",
     ".corten.v1.ApplyPolicyRequest",
     ".corten.v1.ConfigText",
     ".corten.v1.Policy",

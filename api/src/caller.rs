@@ -13,6 +13,7 @@ const ACCESS_HEADER: &str = "corten-caller-access";
 const NAME_HEADER: &str = "corten-caller-name-bin";
 const PEER_HEADER: &str = "corten-caller-peer";
 const MAINTENANCE: &str = "maintenance";
+const JOINING: &str = "joining";
 
 /// A role, which a client certificate holds as an organisation of its subject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +50,8 @@ impl Role {
 pub enum Access {
     /// Anyone who could reach the node while it had no config.
     Maintenance,
+    /// Anyone on the port for joining. The caller's name is the fingerprint of a key that it holds.
+    Joining,
     /// The holder of a certificate from the node's CA.
     Roles(Vec<Role>),
 }
@@ -84,6 +87,7 @@ impl Caller {
         }
         let access = match &self.access {
             Access::Maintenance => MAINTENANCE.to_owned(),
+            Access::Joining => JOINING.to_owned(),
             Access::Roles(roles) => Role::list(roles),
         };
         for (name, text) in [(ACCESS_HEADER, access), (PEER_HEADER, self.peer.to_string())] {
@@ -99,6 +103,7 @@ impl Caller {
             let text = |name| metadata.get(name)?.to_str().ok();
             let access = match text(ACCESS_HEADER)? {
                 MAINTENANCE => Access::Maintenance,
+                JOINING => Access::Joining,
                 roles => Access::Roles(roles.split(", ").filter_map(Role::from_name).collect()),
             };
             let name = String::from_utf8(metadata.get_bin(NAME_HEADER)?.to_bytes().ok()?.into()).ok()?;
@@ -113,6 +118,7 @@ impl fmt::Display for Caller {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.access {
             Access::Maintenance => write!(formatter, "an anonymous caller at {}", self.peer),
+            Access::Joining => write!(formatter, "a joining node at {}", self.peer),
             Access::Roles(_) => write!(formatter, "{:?} at {}", self.name, self.peer),
         }
     }

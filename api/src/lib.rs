@@ -42,6 +42,18 @@ pub mod corten {
 /// Where apid listens.
 pub const PORT: u16 = 50000;
 
+/// Where a control plane takes the calls of `JoinService`.
+pub const JOIN_PORT: u16 = 50001;
+
+/// The name in the certificate of [`JOIN_PORT`]. No worker is granted it, so it proves a control plane at any address.
+pub const JOIN_SERVER_NAME: &str = "control-plane.corten.invalid";
+
+/// The organisation in the certificate with which a control plane forwards calls.
+pub const FORWARDER_ROLE: &str = "os:impersonator";
+
+/// In the error for a target that the endpoint reached and could not verify.
+pub const UNKNOWN_CERTIFICATE: &str = "has no certificate from this cluster";
+
 /// The largest message that a client accepts.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
@@ -55,6 +67,9 @@ pub const RUNTIME_HEADER: (&str, &str) = ("runtime", "Corten");
 pub const NODES_HEADER: &str = "nodes";
 /// The header that names one target, whose replies pass through unchanged.
 pub const NODE_HEADER: &str = "node";
+
+/// A call with this header is forwarded over a new connection, to show that the target still takes those.
+pub const FRESH_CONNECTION_HEADER: &str = "corten-fresh-connection";
 
 /// The task whose event tells a waiting client that a shutdown is over.
 pub const STOP_ALL_SERVICES_TASK: &str = "stopAllServices";
@@ -85,3 +100,5 @@ macro_rules! hide_debug {
 
 hide_debug!(corten::ApplyPolicyRequest, corten::Policy);
 hide_debug!(common::Data, corten::ConfigText, cosi::MachineConfigSpec, cosi::Spec, machine::ApplyConfigurationRequest);
+hide_debug!(corten::IssuedCertificate, corten::JoinRequest, corten::ListMembersRequest, corten::RedeemRequest);
+hide_debug!(corten::RedeemResponse, corten::SyncRequest, corten::Token);

@@ -38,6 +38,8 @@ const OPERATOR: &[Role] = &[Role::Admin, Role::Operator];
 const BACKUP: &[Role] = &[Role::Admin, Role::Operator, Role::EtcdBackup];
 const ANY: &[Role] = &[Role::Admin, Role::Operator, Role::Reader, Role::EtcdBackup];
 const READER: &[Role] = &[Role::Admin, Role::Operator, Role::Reader];
+/// No role: these are served on the port for joining, and only there.
+const JOINING: &[Role] = &[];
 
 const fn method(path: &'static str, roles: &'static [Role], replies: Replies) -> Method {
     Method { path, roles, replies, in_maintenance: false }
@@ -58,7 +60,16 @@ pub const METHODS: &[Method] = &[
     method("/corten.v1.EtcdService/Rejoin", ADMIN, Replies::Envelope),
     method("/corten.v1.EtcdService/SaveSnapshot", OPERATOR, Replies::Envelope),
     method("/corten.v1.ImageService/Import", ADMIN, Replies::Envelope),
+    method("/corten.v1.JoinService/Leave", JOINING, Replies::Bare),
+    method("/corten.v1.JoinService/ListMembers", JOINING, Replies::Bare),
+    method("/corten.v1.JoinService/Redeem", JOINING, Replies::Bare),
+    method("/corten.v1.JoinService/Sync", JOINING, Replies::Bare),
     method("/corten.v1.KubernetesService/UpgradeKubernetes", ADMIN, Replies::Stream),
+    method("/corten.v1.MemberService/CreateToken", ADMIN, Replies::Envelope),
+    method("/corten.v1.MemberService/Join", ADMIN, Replies::Envelope).also_in_maintenance(),
+    method("/corten.v1.MemberService/ListTokens", ADMIN, Replies::Envelope),
+    method("/corten.v1.MemberService/RemoveMember", ADMIN, Replies::Envelope),
+    method("/corten.v1.MemberService/RevokeToken", ADMIN, Replies::Envelope),
     method("/corten.v1.PolicyService/ApplyPolicy", ADMIN, Replies::Envelope),
     method("/corten.v1.PolicyService/GetPolicy", READER, Replies::Envelope),
     method("/corten.v1.UpgradeService/AddKey", ADMIN, Replies::Envelope),
@@ -114,6 +125,8 @@ impl Method {
             return Err(Status::unimplemented(format!("Corten does not serve {path}")));
         };
         match access {
+            Access::Joining if method.roles == JOINING => Ok(method),
+            Access::Joining => Err(Status::permission_denied(format!("{path} is served on port {}", crate::PORT))),
             Access::Maintenance if method.in_maintenance => Ok(method),
             Access::Maintenance => Err(Status::permission_denied(format!(
                 "the node is in maintenance mode, which does not serve {path}: apply a config first"
@@ -173,7 +186,7 @@ mod tests {
 
     #[test]
     fn maintenance_mode_serves_only_inspection_and_the_first_config() {
-        let expected = ["Get", "List", "Watch", "ApplyConfiguration", "Hostname", "Memory", "Version", "Disks"];
+        let expected = ["Join", "Get", "List", "Watch", "ApplyConfiguration", "Hostname", "Memory", "Version", "Disks"];
         assert_eq!(allowed(Access::Maintenance), expected);
     }
 
@@ -192,6 +205,11 @@ mod tests {
                 "Rejoin",
                 "Import",
                 "UpgradeKubernetes",
+                "CreateToken",
+                "Join",
+                "ListTokens",
+                "RemoveMember",
+                "RevokeToken",
                 "ApplyPolicy",
                 "AddKey",
                 "Install",
@@ -209,6 +227,12 @@ mod tests {
                 "Upgrade"
             ]
         );
+    }
+
+    #[test]
+    fn the_port_for_joining_serves_nothing_else() {
+        assert_eq!(allowed(Access::Joining), ["Leave", "ListMembers", "Redeem", "Sync"]);
+        assert!(!allowed(Access::Roles(Role::ALL.into())).contains(&"Sync"));
     }
 
     #[test]

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use corten_api::{Caller, Method, Replies};
+use corten_api::{Access, Caller, Method, Replies};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use http::{Request, Response};
-use http_body_util::{BodyExt, StreamBody};
+use http::request::Parts;
+use http::{HeaderValue, Request, Response};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use hyper::body::Incoming;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
@@ -14,35 +15,75 @@ use tonic::metadata::MetadataMap;
 use crate::envelope;
 use crate::grpc::{self, Body, Messages};
 use crate::machined::Machined;
-use crate::routing::{Destination, Route, take_route};
-use crate::trust::Peer;
+use crate::routing::{Destination, FORWARDED_HEADER, Route, take_route};
+use crate::trust::{Peer, Trust};
 
 /// A claim to a role, and an offer of compression, which would hide the replies from the splicing.
 const DROPPED_HEADERS: [&str; 2] = ["talos-role", "grpc-accept-encoding"];
 
-pub async fn answer(request: Request<Incoming>, peer: Arc<Peer>, machined: Arc<Machined>) -> Response<Body> {
-    replies(request, peer, machined).await.map_or_else(Status::into_http, grpc::write_reply)
+/// A request for several nodes is held whole, to be sent to each.
+const MAX_COPIED_BYTES: usize = 4 << 20;
+
+/// `port` is the one that this node was called on, and so the one that the others listen on.
+pub async fn answer(request: Request<Incoming>, peer: Arc<Peer>, machined: Arc<Machined>, port: u16) -> Response<Body> {
+    replies(request, peer, machined, port).await.map_or_else(Status::into_http, grpc::write_reply)
 }
 
-async fn replies(request: Request<Incoming>, peer: Arc<Peer>, machined: Arc<Machined>) -> Result<Messages, Status> {
-    let (mut head, body) = request.into_parts();
-    let caller = peer.caller()?;
-    let method = Method::authorize(head.uri.path(), &caller.access)?;
-    let route = take_route(&mut head.headers, method.replies, &peer.trust.current().local_names)?;
+/// Makes the headers name this caller and no other.
+pub fn name_caller(head: &mut Parts, caller: &Caller) -> Result<(), Status> {
     for header in DROPPED_HEADERS {
         head.headers.remove(header);
     }
-    let mut metadata = MetadataMap::from_headers(head.headers);
+    let mut metadata = MetadataMap::from_headers(std::mem::take(&mut head.headers));
     caller.write_metadata(&mut metadata)?;
     head.headers = metadata.into_headers();
+    Ok(())
+}
+
+pub async fn read_whole(body: Body, limit: usize, too_large: impl Fn() -> String) -> Result<Full<Bytes>, Status> {
+    match Limited::new(body, limit).collect().await {
+        Ok(whole) => Ok(Full::new(whole.to_bytes())),
+        Err(error) if error.is::<LengthLimitError>() => Err(Status::resource_exhausted(too_large())),
+        Err(error) => Err(Status::from_error(error)),
+    }
+}
+
+/// Whom the call is made for: the peer, or whoever a control plane says has called it.
+fn acting_caller(head: &Parts, peer: &Peer, connected: &Caller) -> Result<Caller, Status> {
+    if connected.is_anonymous() || !head.headers.contains_key(FORWARDED_HEADER) || !peer.is_forwarder() {
+        return Ok(connected.clone());
+    }
+    match Caller::from_metadata(&MetadataMap::from_headers(head.headers.clone()))? {
+        caller @ Caller { access: Access::Roles(_), .. } => Ok(caller),
+        _ => Err(Status::unauthenticated("only the holder of a certificate can be forwarded")),
+    }
+}
+
+async fn replies(
+    request: Request<Incoming>,
+    peer: Arc<Peer>,
+    machined: Arc<Machined>,
+    port: u16,
+) -> Result<Messages, Status> {
+    let (mut head, body) = request.into_parts();
+    let (caller, trust) = (peer.caller()?, peer.trust.current());
+    let acting = acting_caller(&head, &peer, &caller)?;
+    let method = Method::authorize(head.uri.path(), &acting.access)?;
+    let route = take_route(&mut head.headers, method.replies, &trust.local_names)?;
+    name_caller(&mut head, &acting)?;
 
     // A caller must not start a call, hold its message back, and send that after losing access.
     let frames = body.into_data_stream().map(|data| data.map_err(|_| Status::cancelled("the client went away")));
     let frames = while_believed(frames.boxed(), peer.clone(), caller.clone()).map_ok(hyper::body::Frame::data);
-    let mut request = Some(Request::from_parts(head, Body::new(StreamBody::new(frames))));
+    let (mut body, mut copy) = (Body::new(StreamBody::new(frames)), None);
+    if matches!(&route, Route::Labelled(targets) if targets.len() > 1) {
+        let too_large =
+            || format!("a request for several nodes is at most {} MiB: name one at a time", MAX_COPIED_BYTES >> 20);
+        copy = Some(read_whole(std::mem::take(&mut body), MAX_COPIED_BYTES, too_large).await?);
+    }
     let mut start = |destination: Destination| {
-        let request = request.take_if(|_| destination == Destination::ThisNode);
-        call(destination, request, machined.clone())
+        let body = copy.clone().map_or_else(|| std::mem::take(&mut body), Body::new);
+        call(destination, Request::from_parts(head.clone(), body), machined.clone(), trust.clone(), port)
     };
 
     let messages = match route {
@@ -67,16 +108,19 @@ async fn replies(request: Request<Incoming>, peer: Arc<Peer>, machined: Arc<Mach
 /// The one place that knows how to reach a node.
 async fn call(
     destination: Destination,
-    request: Option<Request<Body>>,
+    mut request: Request<Body>,
     machined: Arc<Machined>,
+    trust: Arc<Trust>,
+    port: u16,
 ) -> Result<Messages, Status> {
-    match destination {
-        Destination::ThisNode => {
-            machined.call(request.ok_or_else(|| Status::internal("the node was called twice"))?).await
+    match (destination, &trust.forwarder) {
+        (Destination::ThisNode, _) => machined.call(request).await,
+        (Destination::Other(name), Some(forwarder)) => {
+            request.headers_mut().insert(FORWARDED_HEADER, HeaderValue::from_static("apid"));
+            forwarder.call(&name, port, request).await
         }
-        Destination::Other(name) => Err(Status::failed_precondition(format!(
-            "{name:?} is not this node, and forwarding to other nodes is not in this release: \
-             give it as the endpoint too (-e)"
+        (Destination::Other(name), None) => Err(Status::permission_denied(format!(
+            "{name:?} is not this node, and only a control plane forwards calls: give one as the endpoint (-e)"
         ))),
     }
 }

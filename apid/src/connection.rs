@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use hyper::server::conn::http2::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
@@ -49,9 +50,21 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
+pub fn server_builder() -> Builder<TokioExecutor> {
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .auto_date_header(false)
+        .max_concurrent_streams(CALLS_PER_CONNECTION)
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .initial_stream_window_size(CALL_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_send_buf_size(SEND_BUFFER_BYTES);
+    builder
+}
+
 pub struct Server {
-    trust: Arc<TrustFile>,
-    machined_socket: PathBuf,
+    pub(crate) trust: Arc<TrustFile>,
+    pub(crate) machined_socket: PathBuf,
     /// Handshakes and maintenance callers, by network.
     strangers: Seats<IpAddr>,
     /// Holders of certificates, by name.
@@ -72,13 +85,18 @@ impl Server {
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
         loop {
+            let (socket, address) = self.accept(&listener).await;
+            let seat = self.strangers.take(network(address.ip()));
+            tokio::spawn(self.clone().converse(socket, address, seat));
+            // Lets a connection that lost its seat close before another opens.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub(crate) async fn accept(&self, listener: &TcpListener) -> (TcpStream, SocketAddr) {
+        loop {
             match listener.accept().await {
-                Ok((socket, address)) => {
-                    let seat = self.strangers.take(network(address.ip()));
-                    tokio::spawn(self.clone().converse(socket, address, seat));
-                    // Lets a connection that lost its seat close before another opens.
-                    tokio::task::yield_now().await;
-                }
+                Ok(accepted) => return accepted,
                 Err(error) => {
                     self.log_refusal(format_args!("accepting a connection: {error}"));
                     tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -89,6 +107,7 @@ impl Server {
 
     async fn converse(self: Arc<Self>, socket: TcpStream, address: SocketAddr, mut seat: Seat) {
         let arrival = corten_api::Arrival { from: address.ip(), opened: corten_node::since_boot() };
+        let port = socket.local_addr().map_or(corten_api::PORT, |own| own.port());
         let handshake = TlsAcceptor::from(self.trust.current().tls.clone()).accept(socket);
         let stream = tokio::select! {
             _ = &mut seat => return,
@@ -112,18 +131,9 @@ impl Server {
         let service = hyper::service::service_fn(|mut request: http::Request<_>| {
             arrival.write_header(request.headers_mut());
             let (peer, machined) = (peer.clone(), machined.clone());
-            async move { Ok::<_, Infallible>(crate::call::answer(request, peer, machined).await) }
+            async move { Ok::<_, Infallible>(crate::call::answer(request, peer, machined, port).await) }
         });
-        let mut connection = pin!(
-            hyper::server::conn::http2::Builder::new(TokioExecutor::new())
-                .auto_date_header(false)
-                .max_concurrent_streams(CALLS_PER_CONNECTION)
-                .max_header_list_size(MAX_HEADER_BYTES)
-                .initial_stream_window_size(CALL_WINDOW_BYTES)
-                .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-                .max_send_buf_size(SEND_BUFFER_BYTES)
-                .serve_connection(TokioIo::new(stream), service)
-        );
+        let mut connection = pin!(server_builder().serve_connection(TokioIo::new(stream), service));
         tokio::select! {
             _ = &mut seat => return,
             _ = &mut connection => return,
@@ -146,7 +156,7 @@ impl Server {
 }
 
 /// One IPv6 host can use any address of its /64.
-fn network(address: IpAddr) -> IpAddr {
+pub fn network(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(_) => address,
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into(),

@@ -1,7 +1,7 @@
 //! Splicing a node's name, or its failure, into replies of any schema.
 //!
-//! Protobuf reads two encodings, one after the other, as their merge. So a label is a prefix, and the envelopes
-//! of several nodes join by concatenation.
+//! Protobuf reads two encodings, one after the other, as their merge. So a label is a suffix, which wins over
+//! any that the node wrote itself, and the envelopes of several nodes join by concatenation.
 
 use bytes::Bytes;
 use corten_api::{Replies, common};
@@ -39,8 +39,8 @@ pub fn label(layout: Replies, node: &str, reply: Result<&[u8], &Status>) -> Byte
             vec![Vec::new()]
         }
     };
-    let prefix = Labelled { metadata: Some(metadata) }.encode_to_vec();
-    let messages: Vec<_> = messages.iter().map(|message| [&prefix[..], message].concat()).collect();
+    let suffix = Labelled { metadata: Some(metadata) }.encode_to_vec();
+    let messages: Vec<_> = messages.iter().map(|message| [message, &suffix[..]].concat()).collect();
     if layout.streams() { messages.concat() } else { Envelope { messages }.encode_to_vec() }.into()
 }
 

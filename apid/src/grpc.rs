@@ -20,7 +20,7 @@ const PREFIX_BYTES: usize = 5;
 
 /// Waiting clients try again on this code.
 pub fn broken_off() -> Status {
-    Status::unavailable("machined stopped before it had finished the call")
+    Status::unavailable("the node or its machined stopped before it had finished the call")
 }
 
 /// Reads only as fast as the messages are taken, so a slow client slows the sender and fills no buffer.

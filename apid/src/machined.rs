@@ -20,6 +20,16 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(20);
 /// How far machined may send ahead of a client.
 const CALL_WINDOW_BYTES: u32 = 64 << 10;
 
+/// With room for every call's window, so that a stalled call holds up no other.
+pub fn client_builder() -> Builder<TokioExecutor> {
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .initial_stream_window_size(CALL_WINDOW_BYTES)
+        .initial_connection_window_size((CALLS_PER_CONNECTION + 1) * CALL_WINDOW_BYTES)
+        .max_send_buf_size(SEND_BUFFER_BYTES);
+    builder
+}
+
 pub struct Machined {
     socket: PathBuf,
     sender: Mutex<Option<SendRequest<Body>>>,
@@ -51,13 +61,8 @@ impl Machined {
     }
 
     async fn dial(&self) -> io::Result<SendRequest<Body>> {
-        let (sender, connection) = Builder::new(TokioExecutor::new())
-            .initial_stream_window_size(CALL_WINDOW_BYTES)
-            .initial_connection_window_size(CALLS_PER_CONNECTION * CALL_WINDOW_BYTES)
-            .max_send_buf_size(SEND_BUFFER_BYTES)
-            .handshake(TokioIo::new(UnixStream::connect(&self.socket).await?))
-            .await
-            .map_err(io::Error::other)?;
+        let stream = TokioIo::new(UnixStream::connect(&self.socket).await?);
+        let (sender, connection) = client_builder().handshake(stream).await.map_err(io::Error::other)?;
         tokio::spawn(connection);
         Ok(sender)
     }

@@ -1,4 +1,4 @@
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 use apid::Server;
@@ -13,10 +13,18 @@ async fn main() -> Result<()> {
 
     let server = Server::new(paths::API_IDENTITY.into(), paths::MACHINED_SOCKET.into())?;
     let ipv4 = apid::listen((Ipv4Addr::UNSPECIFIED, corten_api::PORT).into()).context("listening on IPv4")?;
-    // The kernel argument ipv6.disable must not cost a node its only way in.
-    match apid::listen((Ipv6Addr::UNSPECIFIED, corten_api::PORT).into()) {
-        Ok(ipv6) => drop(tokio::spawn(server.clone().serve(ipv6))),
-        Err(error) => tracing::warn!("not listening on IPv6: {error}"),
+    // None of these may cost a node its only way in. The kernel argument ipv6.disable takes away two.
+    let others = [
+        SocketAddr::from((Ipv6Addr::UNSPECIFIED, corten_api::PORT)),
+        (Ipv4Addr::UNSPECIFIED, corten_api::JOIN_PORT).into(),
+        (Ipv6Addr::UNSPECIFIED, corten_api::JOIN_PORT).into(),
+    ];
+    for address in others {
+        match apid::listen(address) {
+            Ok(listener) if address.port() == corten_api::PORT => drop(tokio::spawn(server.clone().serve(listener))),
+            Ok(listener) => drop(tokio::spawn(server.clone().serve_joining(listener))),
+            Err(error) => tracing::warn!("not listening on {address}: {error}"),
+        }
     }
     tracing::info!("listening on port {}", corten_api::PORT);
     match server.serve(ipv4).await {}

@@ -1,13 +1,13 @@
 //! Which nodes a call is for.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use corten_api::{NODE_HEADER, NODES_HEADER, Replies};
 use http::HeaderMap;
 use tonic::Status;
 
 /// Marks a call that another node has forwarded, and that must go no further.
-const FORWARDED_HEADER: &str = "proxyfrom";
+pub const FORWARDED_HEADER: &str = "proxyfrom";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Destination {
@@ -59,10 +59,18 @@ fn take_names(headers: &mut HeaderMap, header: &str) -> Result<Vec<String>, Stat
     names.map_err(|_| Status::invalid_argument(format!("the `{header}` header is not ASCII")))
 }
 
+pub fn parse_address(text: &str) -> Option<IpAddr> {
+    text.trim_matches(['[', ']']).parse().ok().map(|address: IpAddr| address.to_canonical())
+}
+
 fn is_local(name: &str, local_names: &[String]) -> bool {
-    let address = |text: &str| text.trim_matches(['[', ']']).parse().ok().map(|address: IpAddr| address.to_canonical());
-    match address(name) {
-        Some(target) => target.is_loopback() || local_names.iter().any(|local| address(local) == Some(target)),
+    let own = || local_names.iter().filter_map(|local| parse_address(local));
+    let is_usual = |address: IpAddr| address == Ipv4Addr::LOCALHOST || address == Ipv6Addr::LOCALHOST;
+    // The host of a local cluster reaches each virtual machine at a loopback address of its own.
+    let loopback_names_nodes = || own().any(|address| address.is_loopback() && !is_usual(address));
+    match parse_address(name) {
+        Some(target) if is_usual(target) || own().any(|address| address == target) => true,
+        Some(target) => target.is_loopback() && !loopback_names_nodes(),
         None => {
             // `talosctl get --insecure` sends an empty name.
             let mut names = local_names.iter().map(String::as_str).chain(["localhost", ""]);
@@ -94,6 +102,12 @@ mod tests {
         for name in ["10.0.0.20", "node-a.example", "10.0.0.2:50000"] {
             assert_eq!(route(&[("node", name)], Replies::Bare), Ok(Route::Plain(Other(name.into()))));
         }
+    }
+
+    #[test]
+    fn the_loopback_address_of_another_virtual_machine_is_not_this_node() {
+        let own = ["127.0.0.1", "127.5.0.2"].map(String::from);
+        assert_eq!(["127.0.0.1", "127.5.0.2", "127.5.0.3"].map(|name| is_local(name, &own)), [true, true, false]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use corten_api::{Access, Caller, Role};
+use corten_api::{Access, Caller, FORWARDER_ROLE, Role};
 use corten_node::api_identity::ApiIdentity;
 use corten_pki::{Certificate, Identity, Usage};
 use rustls::client::danger::HandshakeSignatureValid;
@@ -18,12 +18,17 @@ use rustls::{
 };
 use tonic::Status;
 
+use crate::forward::Forwarder;
+
 /// How soon an idle connection or stream notices that its caller is no longer believed.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Trust {
     pub tls: Arc<ServerConfig>,
     pub local_names: Vec<String>,
+    /// Both only on a control plane.
+    pub forwarder: Option<Forwarder>,
+    pub joining: Option<Arc<ServerConfig>>,
     /// `None` in maintenance mode.
     verifier: Option<Arc<ClientVerifier>>,
 }
@@ -32,28 +37,39 @@ impl Trust {
     fn parse(json: &[u8]) -> Result<Trust> {
         let file: ApiIdentity = serde_json::from_slice(json)?;
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let builder = ServerConfig::builder_with_provider(provider.clone());
-        let builder = builder.with_protocol_versions(&[&rustls::version::TLS13])?;
-        let (builder, verifier) = match &file.client_cas {
-            None => (builder.with_no_client_auth(), None),
+        let mut roots = RootCertStore::empty();
+        let verifier = match &file.client_cas {
+            None => None,
             Some(authorities) => {
-                let mut roots = RootCertStore::empty();
                 for authority in Certificate::all_from_pem(authorities.join("\n"))? {
                     roots.add(authority.to_rustls())?;
                 }
-                let inner = WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build()?;
+                let inner = WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider).build()?;
                 let verifier = Arc::new(ClientVerifier(inner));
-                (builder.with_client_cert_verifier(verifier.clone()), Some(verifier))
+                Some(verifier)
             }
         };
         let identity = Identity::from_pem(&file.certificate, &file.key)?;
-        let mut tls = builder.with_single_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
-        tls.alpn_protocols = vec![b"h2".to_vec()];
-        // Clients do not resume sessions, so storing them would only cost memory.
-        tls.session_storage = Arc::new(NoServerSessionStorage {});
-        tls.send_tls13_tickets = 0;
-        Ok(Trust { tls: Arc::new(tls), local_names: file.local_names, verifier })
+        Ok(Trust {
+            tls: server_tls(verifier.clone().map(|verifier| verifier as _), &identity)?,
+            local_names: file.local_names,
+            forwarder: file.forwarding.map(|settings| Forwarder::new(settings, roots)).transpose()?,
+            joining: file.joining.as_ref().map(crate::joining::tls).transpose()?,
+            verifier,
+        })
     }
+}
+
+pub fn server_tls(verifier: Option<Arc<dyn ClientCertVerifier>>, identity: &Identity) -> Result<Arc<ServerConfig>> {
+    let mut tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth))
+        .with_single_cert(vec![identity.certificate.to_rustls()], identity.key.to_rustls())?;
+    tls.alpn_protocols = vec![b"h2".to_vec()];
+    // Clients do not resume sessions, so storing them would only cost memory.
+    tls.session_storage = Arc::new(NoServerSessionStorage {});
+    tls.send_tls13_tickets = 0;
+    Ok(Arc::new(tls))
 }
 
 /// The identity file. It is read at each decision, so a change holds from the moment of machined's rename.
@@ -132,6 +148,12 @@ impl Peer {
         let caller = Caller { access: Access::Roles(roles), name, peer: self.address };
         *verdict = Some(Verdict { under: trust, expires: certificate.not_after(), caller: caller.clone() });
         Ok(caller)
+    }
+
+    /// Whether it is another node's apid, whose word on who calls is believed. Ask after [`Self::caller`].
+    pub fn is_forwarder(&self) -> bool {
+        let certificate = self.chain.first().and_then(|leaf| Certificate::from_der(leaf).ok());
+        certificate.is_some_and(|certificate| certificate.organizations().iter().any(|name| name == FORWARDER_ROLE))
     }
 
     pub fn check_still(&self, caller: &Caller) -> Result<(), Status> {

@@ -5,8 +5,6 @@
 
 pub mod support;
 
-use std::io;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use corten_api::corten::ImportRequest;
@@ -18,34 +16,12 @@ use corten_api::machine::{ApplyConfigurationRequest, BootstrapRequest, LogsReque
 use corten_api::{Access, Caller, Role};
 use corten_pki::{Identity, Usage};
 use futures_util::{StreamExt, TryStreamExt};
-use hyper_util::rt::TokioIo;
 use support::machined::FLOOD_CHUNK_BYTES;
-use support::{DAY, TestNode, authority, client};
+use support::{DAY, TestNode, authority, client, connect, with_headers};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request};
-
-/// One connection, never dialled again.
-async fn connect(node: &TestNode, identity: Option<&Identity>) -> Result<Channel, tonic::transport::Error> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates([
-        node.authority.certificate().to_rustls(),
-        node.maintenance.certificate.to_rustls(),
-    ]);
-    let builder = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-    let config = match identity {
-        Some(id) => builder.with_client_auth_cert(vec![id.certificate.to_rustls()], id.key.to_rustls()).unwrap(),
-        None => builder.with_no_client_auth(),
-    };
-    let socket = TcpStream::connect(node.address).await.unwrap();
-    socket.set_nodelay(true).unwrap();
-    let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(node.address.ip().into(), socket);
-    let mut stream = Some(TokioIo::new(handshake.await.unwrap()));
-    let connector = tower::service_fn(move |_| std::future::ready(stream.take().ok_or(io::Error::other("closed"))));
-    Endpoint::from_static("http://node").connect_with_connector(connector).await
-}
+use tonic::Code;
+use tonic::transport::Channel;
 
 async fn machine(node: &TestNode, role: &str) -> MachineServiceClient<Channel> {
     MachineServiceClient::new(connect(node, Some(&node.client(role))).await.unwrap())
@@ -54,14 +30,6 @@ async fn machine(node: &TestNode, role: &str) -> MachineServiceClient<Channel> {
 async fn is_served(node: &TestNode, identity: Option<&Identity>) -> bool {
     let Ok(channel) = connect(node, identity).await else { return false };
     MachineServiceClient::new(channel).version(()).await.is_ok()
-}
-
-fn with_headers<T>(message: T, headers: &[(&'static str, &str)]) -> Request<T> {
-    let mut request = Request::new(message);
-    for (name, value) in headers {
-        request.metadata_mut().append(*name, value.parse().unwrap());
-    }
-    request
 }
 
 fn log(id: &str, follow: bool) -> LogsRequest {
@@ -162,7 +130,7 @@ async fn replies_name_their_node_only_when_nodes_is_given() {
     let plain = admin.hostname(with_headers((), &[("node", "node-a")])).await.unwrap().into_inner();
     assert_eq!(plain.messages[0].metadata, None);
     let refusal = admin.hostname(with_headers((), &[("node", "node-b")])).await.unwrap_err();
-    assert!(refusal.message().contains("forwarding to other nodes is not in this release"));
+    assert!(refusal.message().contains("only a control plane forwards calls"));
 
     let both = [("nodes", "NODE-A"), ("nodes", "node-b")];
     let [here, there] = &admin.hostname(with_headers((), &both)).await.unwrap().into_inner().messages[..] else {
@@ -172,8 +140,8 @@ async fn replies_name_their_node_only_when_nodes_is_given() {
     assert_eq!(there.metadata.clone().unwrap().error, refusal.message());
 
     for (id, expected) in [
-        ("etcd", &[("NODE-A", None), ("NODE-A", None), ("node-b", Some(Code::FailedPrecondition))][..]),
-        ("none", &[("NODE-A", Some(Code::NotFound)), ("node-b", Some(Code::FailedPrecondition))]),
+        ("etcd", &[("NODE-A", None), ("NODE-A", None), ("node-b", Some(Code::PermissionDenied))][..]),
+        ("none", &[("NODE-A", Some(Code::NotFound)), ("node-b", Some(Code::PermissionDenied))]),
     ] {
         let items = admin.logs(with_headers(log(id, false), &both)).await.unwrap().into_inner();
         let mut labels: Vec<_> = items.map(|item| item.unwrap().metadata.unwrap()).collect().await;

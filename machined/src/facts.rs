@@ -52,7 +52,7 @@ pub fn own_names(store: &Store) -> Vec<San> {
     names.iter().filter_map(|name| name.parse().ok()).collect()
 }
 
-/// The node's name in Kubernetes, once it has settled.
+/// Its name among the members, in Kubernetes and in etcd, once that has settled.
 pub fn node_name(store: &Store) -> Option<String> {
     let name = store.get::<HostnameStatus>(HostnameStatus::ID).filter(|name| name.settled)?;
     let is_full = MachineConfig::active(store).is_some_and(|active| active.config.machine.kubelet.register_with_fqdn);

@@ -75,6 +75,7 @@ async fn run() -> anyhow::Result<()> {
     let store = runtime.store();
     upgrade::load(store);
     lifecycle::load(store);
+    cluster::load(store);
     let supervisor = services::Supervisor::spawn(&runtime, logs.clone());
     let power = lifecycle::Power::resume(store.clone(), supervisor.clone(), logs.clone());
     lifecycle::spawn(&runtime);
@@ -88,6 +89,7 @@ async fn run() -> anyhow::Result<()> {
     runtime.spawn(logs::Shipping::new(logs.clone()));
     host::spawn(&runtime);
     containers::spawn(&runtime);
+    cluster::spawn(&runtime);
     etcd::spawn(&runtime);
     encryption::spawn(&runtime, supervisor.clone());
     runtime.spawn(policy::PolicyFollower::default());

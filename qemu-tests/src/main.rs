@@ -42,6 +42,7 @@ const SANDBOX: &[Test] = &[
     ("a_reset_node_starts_a_new_cluster", reset::a_reset_node_starts_a_new_cluster),
     ("reset_never_deletes_across_a_mount_point", reset::reset_never_deletes_across_a_mount_point),
     ("a_shutdown_asks_pods_and_waits_for_no_service", reset::a_shutdown_asks_pods_and_waits_for_no_service),
+    ("nodes_join_and_are_refused_with_the_cause", scenarios::joining::nodes_join_and_are_refused_with_the_cause),
     ("configured_with_osctl", |env| by_hand::with_osctl(env, Sandbox)),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Sandbox)),
     ("blank_machine_to_pod", |env| life::blank_machine_to_pod(env, Sandbox)),
@@ -72,6 +73,7 @@ const CLUSTER: &[Test] = &[
         "three_control_planes_come_back_from_s3_after_a_rotation",
         backups::three_control_planes_come_back_from_s3_after_a_rotation,
     ),
+    ("talos_configs_and_a_token_make_a_cluster", scenarios::joining::talos_configs_and_a_token_make_a_cluster),
 ];
 
 const INSTALL: &[Test] = &[
@@ -103,6 +105,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("backup", bench::backup::run),
     ("failover", bench::failover::run),
     ("config_keys", bench::config_keys::run),
+    ("routing", bench::routing::run),
 ];
 
 const BENCH: &[Test] = &[

@@ -1,5 +1,6 @@
 //! A node for tests, on loopback: the real apid in front of a mock machined. osctl's tests use it too.
 
+mod client;
 pub mod machined;
 
 use std::net::SocketAddr;
@@ -11,6 +12,7 @@ use corten_node::api_identity::ApiIdentity;
 use corten_pki::{CertificateAuthority, Identity, KeyAlgorithm, LeafRequest, San, Usage};
 use tokio::sync::oneshot;
 
+pub use client::{connect, connect_to, with_headers};
 use machined::Mock;
 
 pub const DAY: Duration = Duration::from_secs(86400);
@@ -59,6 +61,7 @@ impl Drop for Process {
 
 pub struct TestNode {
     pub address: SocketAddr,
+    pub join_address: SocketAddr,
     /// The CA that the node trusts once it has a config.
     pub authority: CertificateAuthority,
     pub maintenance: Identity,
@@ -71,21 +74,26 @@ pub struct TestNode {
 impl TestNode {
     /// Applying any config takes it out of maintenance mode.
     pub fn in_maintenance() -> TestNode {
+        TestNode::at(([127, 0, 0, 1], 0).into())
+    }
+
+    pub fn at(address: SocketAddr) -> TestNode {
         let folder = tempfile::tempdir().unwrap();
         let (identity_file, authority) = (folder.path().join("identity.json"), authority(SystemTime::now()));
         let maintenance = Identity::self_signed(&loopback()).unwrap();
         write_identity(&identity_file, &maintenance, None);
         let server = apid::Server::new(identity_file.clone(), folder.path().join("machined.sock")).unwrap();
-        let (tell_address, address) = std::sync::mpsc::channel();
+        let (tell_addresses, addresses) = std::sync::mpsc::channel();
         let _apid = Process::start(async move {
-            let listener = apid::listen("127.0.0.1:0".parse().unwrap()).unwrap();
-            tell_address.send(listener.local_addr().unwrap()).unwrap();
+            let [listener, joining] = [address, (address.ip(), 0).into()].map(|it| apid::listen(it).unwrap());
+            tell_addresses.send([&listener, &joining].map(|it| it.local_addr().unwrap())).unwrap();
+            tokio::spawn(server.clone().serve_joining(joining));
             server.serve(listener).await
         });
         let own = authority.clone();
         let mock = Mock::new(Arc::new(move || write_configured(&identity_file, &own, &own)));
-        let address = address.recv().unwrap();
-        let mut node = TestNode { address, authority, maintenance, mock, machined: None, _apid, folder };
+        let [address, join_address] = addresses.recv().unwrap();
+        let mut node = TestNode { address, join_address, authority, maintenance, mock, machined: None, _apid, folder };
         node.start_machined();
         node
     }
@@ -127,6 +135,7 @@ fn write_configured(path: &std::path::Path, own: &CertificateAuthority, clients:
 
 fn write_identity(path: &std::path::Path, server: &Identity, client_cas: Option<Vec<String>>) {
     let (certificate, key) = (server.certificate.pem(), server.key.pem());
-    let identity = ApiIdentity { certificate, key, client_cas, local_names: vec!["node-a".into()] };
+    let identity =
+        ApiIdentity { certificate, key, client_cas, local_names: vec!["node-a".into()], ..Default::default() };
     corten_node::fs::replace(path, &serde_json::to_vec(&identity).unwrap(), 0o600, None).unwrap();
 }

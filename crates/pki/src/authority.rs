@@ -100,9 +100,12 @@ impl CertificateAuthority {
 
     /// Whether this CA issued `leaf` for the same request, and more than half the lifetime is left.
     pub fn suits(&self, leaf: &Identity, request: &LeafRequest, now: SystemTime) -> bool {
-        let certificate = &leaf.certificate;
+        leaf.key.is(request.algorithm) && self.still_issues(&leaf.certificate, request, now)
+    }
+
+    /// [`Self::suits`], for a certificate whose key is elsewhere.
+    pub fn still_issues(&self, certificate: &Certificate, request: &LeafRequest, now: SystemTime) -> bool {
         certificate.is_signed_by(self.certificate())
-            && leaf.key.is(request.algorithm)
             && certificate.common_name().unwrap_or_default() == request.common_name
             && certificate.organizations() == request.organizations
             && certificate.sans() == request.sans.iter().cloned().collect()

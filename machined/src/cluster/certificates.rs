@@ -13,15 +13,22 @@ pub struct WorkerCertificates {
     /// The kubelet's two and kube-proxy's. Empty until the cluster is bootstrapped.
     #[serde(skip)]
     pub kubernetes: Vec<Identity>,
+    /// What the worker asked to have in them, and is not its own.
+    pub withheld: Vec<String>,
 }
 
 impl Resource for WorkerCertificates {
     const DEFINITION: Definition =
-        Definition::new("secrets", "WorkerCertificates.secrets.corten.dev", "WorkerCertificate").sensitive();
+        Definition::new("secrets", "WorkerCertificates.secrets.corten.dev", "WorkerCertificate")
+            .columns(&[("Withheld", "{.withheld}")]);
 }
 
 impl WorkerCertificates {
     pub const ID: &str = "current";
+
+    pub fn all(&self) -> impl Iterator<Item = &Identity> {
+        self.api.iter().chain(&self.kubernetes)
+    }
 
     /// The Kubernetes certificate for this subject and usage. Its other names are the control plane's choice.
     pub fn find(&self, request: &LeafRequest) -> Option<&Identity> {

@@ -1,13 +1,32 @@
 //! A node of the cluster, as every other knows it.
-#![allow(dead_code)]
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use corten_config::MachineType;
+use anyhow::Result;
+use corten_config::{Config, MachineType};
 use corten_pki::San;
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::{Definition, Resource};
+use super::binding::everyones;
+use super::ledger::Entry;
+use crate::facts::{node_name, own_names, version};
+use crate::machine_config::MachineConfig;
+use crate::network::{HostnameStatus, NodeAddress};
+use crate::runtime::{Definition, Resource, Store, Wiring};
+
+/// By hostname.
+pub type Members = BTreeMap<String, Member>;
+
+pub fn all(store: &Store) -> Members {
+    store.list::<Member>().into_iter().map(|(name, member)| (name, Member::clone(&member))).collect()
+}
+
+/// From a control plane's reply.
+pub fn decode(specs: &[String]) -> Result<Members> {
+    let members = specs.iter().map(|spec| serde_json::from_str::<Member>(spec));
+    members.map(|member| Ok(member.map(|member| (member.hostname.clone(), member))?)).collect()
+}
 
 /// The id is the hostname. etcd and STATE hold it in this form too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +59,36 @@ impl Resource for Member {
     ]);
 }
 
+impl Entry for Member {
+    const TABLE: &'static str = "members";
+}
+
 impl Member {
+    pub(super) fn wire_own<'a>(wiring: &'a Wiring<'a>) -> &'a Wiring<'a> {
+        wiring.input::<MachineConfig>().input::<NodeAddress>().input::<HostnameStatus>()
+    }
+
+    /// This node as it sees itself, once it has its name and an address.
+    pub(super) fn own(store: &Store, config: &Config) -> Result<Option<Self>> {
+        let addresses = store.get::<NodeAddress>(NodeAddress::ID).filter(|addresses| addresses.primary.is_some());
+        let (Some(hostname), Some(addresses)) = (node_name(store), addresses) else { return Ok(None) };
+        let mut own = Self {
+            node_id: super::node_key()?.certificate.fingerprint(),
+            hostname,
+            role: config.machine_type(),
+            operating_system: format!("Corten ({})", version()),
+            addresses: addresses.all.clone(),
+            aliases: Vec::new(),
+            virtual_addresses: config.traffic.virtual_ips.iter().map(|shared| shared.address).collect(),
+            api_server_port: config.control_plane.as_ref().map(|_| config.cluster.local_api_server_port),
+        };
+        let of_api_server = config.control_plane.iter().flat_map(|plane| &plane.api_server.cert_sans);
+        let aliases = own_names(store).into_iter().chain(config.machine.cert_sans.iter().chain(of_api_server).cloned());
+        let aliases: BTreeSet<_> = aliases.filter(|name| !own.owns(name) && !everyones().contains(name)).collect();
+        own.aliases = aliases.iter().map(ToString::to_string).collect();
+        Ok(Some(own))
+    }
+
     pub fn is_control_plane(&self) -> bool {
         self.role == MachineType::ControlPlane
     }

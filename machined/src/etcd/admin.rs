@@ -113,10 +113,14 @@ pub async fn rejoin(store: &Store) -> anyhow::Result<()> {
 
 pub async fn remove_member(store: &Store, id: u64) -> anyhow::Result<()> {
     let cluster = Cluster::examine(store).await?;
-    match cluster.removable(Id(id))?.id {
-        id if id == cluster.own_id => leave(store).await,
-        id => cluster.remove_patiently(store, id).await,
+    let member = cluster.removable(Id(id))?.clone();
+    if member.id == cluster.own_id {
+        return leave(store).await;
     }
+    cluster.remove_patiently(store, member.id).await?;
+    // A learner that never started has no name, and `osctl member remove` does the same.
+    let _ = crate::cluster::forget(store, &member.name).await;
+    Ok(())
 }
 
 /// Returns the name of the new leader, if this node's member was the old one.

@@ -16,6 +16,7 @@ use super::client::{Client, call, within};
 use super::membership::Acquaintances;
 use super::service::own_files;
 use super::view::{Announcement, Health, Id, Member, View};
+use crate::cluster::control_plane_addresses;
 use crate::facts::ControlPlaneFacts;
 use crate::http::{ClientFiles, dial};
 use crate::runtime::Store;
@@ -164,11 +165,4 @@ impl Survey {
             };
         }
     }
-}
-
-async fn control_plane_addresses(store: &Store) -> Vec<IpAddr> {
-    let Some(active) = crate::facts::kubernetes_config(store) else { return Vec::new() };
-    let host = active.config.cluster.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let found = tokio::time::timeout(ANSWER_WITHIN, tokio::net::lookup_host((host, 0))).await;
-    found.into_iter().flatten().flatten().map(|socket| socket.ip()).collect()
 }

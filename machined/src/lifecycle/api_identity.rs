@@ -4,14 +4,15 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use corten_config::Config;
-use corten_node::api_identity::ApiIdentity;
+use corten_node::api_identity::{ApiIdentity, Forwarding, Joining, KnownNode};
 use corten_node::{accounts, paths};
 use corten_pki::{Certificate, CertificateAuthority, Identity, KeyAlgorithm, LeafRequest, San, Usage};
 use serde::Serialize;
 
+use crate::cluster::{Member, WorkerCertificates};
 use crate::facts::own_names;
 use crate::network::{HostnameStatus, NodeAddress};
-use crate::runtime::{Controller, Definition, Pass, Resource, Wiring};
+use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
 use crate::services::{LEAF_LIFETIME, ServiceSpec, system};
 
 /// Who owns the node. Without it the node is in maintenance mode.
@@ -64,8 +65,11 @@ impl Resource for ApiTrust {
 
 /// The certificate that apid serves.
 #[derive(PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ApiCertificate {
     pub maintenance: bool,
+    /// Also on a worker that has not joined yet.
+    pub self_signed: bool,
     pub fingerprint: String,
     names: Vec<String>,
 }
@@ -79,10 +83,51 @@ fn current_file() -> Option<ApiIdentity> {
     serde_json::from_slice(&std::fs::read(paths::API_IDENTITY).ok()?).ok()
 }
 
-/// What apid serves now, and whether that is in maintenance mode.
-fn current() -> Option<(Identity, bool)> {
-    let file = current_file()?;
-    Some((Identity::from_pem(file.certificate, file.key).ok()?, file.client_cas.is_none()))
+fn is_self_signed(identity: &Identity) -> bool {
+    identity.certificate.is_signed_by(&identity.certificate)
+}
+
+/// `current` is a certificate and its key, in PEM.
+fn keep_or_issue(
+    ca: &CertificateAuthority,
+    current: Option<(&String, &String)>,
+    request: &LeafRequest,
+    now: SystemTime,
+) -> anyhow::Result<Identity> {
+    match current.and_then(|(certificate, key)| Identity::from_pem(certificate, key).ok()) {
+        Some(identity) if ca.suits(&identity, request, now) => Ok(identity),
+        _ => Ok(ca.issue(request, now)?),
+    }
+}
+
+fn known_node(member: &Member) -> KnownNode {
+    // A control plane's other aliases can be a load balancer's.
+    let is_own =
+        |alias: &&String| alias.split('.').next() == member.hostname.split('.').next() || alias.starts_with("127.");
+    let aliases = member.aliases.iter().filter(is_own).cloned().collect();
+    KnownNode { name: member.hostname.clone(), aliases, addresses: member.addresses.clone() }
+}
+
+fn forwarding(
+    store: &Store,
+    ca: &CertificateAuthority,
+    old: Option<&ApiIdentity>,
+    now: SystemTime,
+) -> anyhow::Result<Forwarding> {
+    let name = format!("apid:{}", crate::facts::node_name(store).unwrap_or_default());
+    let request = LeafRequest::new(name, Usage::Client, LEAF_LIFETIME).organization(corten_api::FORWARDER_ROLE);
+    let old = old.and_then(|old| old.forwarding.as_ref()).map(|old| (&old.certificate, &old.key));
+    let Identity { certificate, key } = keep_or_issue(ca, old, &request, now)?;
+    let nodes = store.list::<Member>().iter().map(|(_, member)| known_node(member)).collect();
+    Ok(Forwarding { certificate: certificate.pem(), key: key.pem(), nodes })
+}
+
+fn joining(ca: &CertificateAuthority, old: Option<&ApiIdentity>, now: SystemTime) -> anyhow::Result<Joining> {
+    let name = San::Dns(corten_api::JOIN_SERVER_NAME.to_owned());
+    let request = LeafRequest::new("apid", Usage::Server, LEAF_LIFETIME).sans([name]);
+    let old = old.and_then(|old| old.joining.as_ref()).map(|old| (&old.certificate, &old.key));
+    let Identity { certificate, key } = keep_or_issue(ca, old, &request, now)?;
+    Ok(Joining { certificate: certificate.pem(), key: key.pem() })
 }
 
 pub struct ApiIdentityFile;
@@ -93,34 +138,42 @@ impl Controller for ApiIdentityFile {
 
     fn wire(wiring: &Wiring) {
         wiring.input::<ApiTrust>().input::<NodeAddress>().input::<HostnameStatus>();
+        wiring.input::<WorkerCertificates>().input::<Member>();
         wiring.output::<ApiCertificate>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
         let (trust, now) = (pass.get::<ApiTrust>(ApiTrust::ID), SystemTime::now());
-        let mut names = own_names(pass);
+        let (mut names, old) = (own_names(pass), current_file());
         // A restarted machined has yet to learn the node's addresses, which apid must go on answering to.
         let is_known = pass.get::<NodeAddress>(NodeAddress::ID).is_some()
             && pass.get::<HostnameStatus>(HostnameStatus::ID).is_some();
-        if let Some(file) = current_file().filter(|_| !is_known) {
+        if let Some(file) = old.as_ref().filter(|_| !is_known) {
             names = file.local_names.iter().filter_map(|name| name.parse().ok()).collect();
         }
         // The config's names can be a load balancer's, or other nodes': they are no reason to answer as them.
         let local_names = names.iter().map(ToString::to_string).collect();
         names.extend(trust.iter().flat_map(|trust| trust.names.clone()));
         let request = LeafRequest::new("apid", Usage::Server, LEAF_LIFETIME).sans(names.clone());
-        let identity = match (&trust, current()) {
-            (Some(trust), Some((identity, _))) if trust.ca.suits(&identity, &request, now) => identity,
-            (Some(trust), _) => trust.ca.issue(&request, now)?,
+        let issuer = trust.as_ref().filter(|trust| !trust.is_worker).map(|trust| &trust.ca);
+        let served = old.as_ref().map(|old| (&old.certificate, &old.key));
+        let given = pass.get::<WorkerCertificates>(WorkerCertificates::ID).and_then(|issued| issued.api.clone());
+        let identity = match (issuer, given) {
+            (Some(ca), _) => keep_or_issue(ca, served, &request, now)?,
+            (None, Some(given)) => given,
             // Someone may have read its fingerprint off the console.
-            (None, Some((identity, true))) => identity,
-            (None, _) => Identity::self_signed(&names)?,
+            (None, None) => match served.and_then(|(certificate, key)| Identity::from_pem(certificate, key).ok()) {
+                Some(identity) if is_self_signed(&identity) => identity,
+                _ => Identity::self_signed(&names)?,
+            },
         };
         let file = ApiIdentity {
             certificate: identity.certificate.pem(),
             key: identity.key.pem(),
             client_cas: trust.as_ref().map(|trust| trust.client_cas().map(Certificate::pem).collect()),
             local_names,
+            forwarding: issuer.map(|ca| forwarding(pass, ca, old.as_ref(), now)).transpose()?,
+            joining: issuer.map(|ca| joining(ca, old.as_ref(), now)).transpose()?,
         };
         corten_node::fs::ensure(
             Path::new(paths::API_IDENTITY),
@@ -131,7 +184,10 @@ impl Controller for ApiIdentityFile {
 
         let names = identity.certificate.sans().iter().map(ToString::to_string).collect();
         let fingerprint = identity.certificate.fingerprint();
-        pass.put(ApiTrust::ID, ApiCertificate { maintenance: trust.is_none(), fingerprint, names });
+        pass.put(
+            ApiTrust::ID,
+            ApiCertificate { maintenance: trust.is_none(), self_signed: is_self_signed(&identity), fingerprint, names },
+        );
         pass.put(system::APID, system::apid());
         Ok(())
     }

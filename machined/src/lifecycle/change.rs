@@ -7,6 +7,9 @@ use crate::containers::{Component, DefaultVersions};
 
 /// Refuses a change that would cost the owner the API.
 pub fn check_trust(current: &ApiTrust, new: &ApiTrust) -> Result<(), String> {
+    if current.is_worker != new.is_worker {
+        return Err("machine.type: a node keeps its role; `osctl reset` it, and then apply this config".to_owned());
+    }
     let knows = |trust: &ApiTrust, other: &ApiTrust| trust.client_cas().any(|ca| ca == other.owner());
     if knows(current, new) && knows(new, current) {
         return Ok(());
@@ -18,9 +21,6 @@ pub fn check_trust(current: &ApiTrust, new: &ApiTrust) -> Result<(), String> {
 
 /// Refuses a change that a bootstrapped cluster would not survive.
 pub fn check_cluster(old: &Config, new: &Config) -> Result<(), String> {
-    if old.control_plane.is_some() && new.control_plane.is_none() {
-        return Err("machine.type: the node is a member of etcd; reset it, and then apply a worker's config".to_owned());
-    }
     let (Some(old_plane), Some(new_plane)) = (&old.control_plane, &new.control_plane) else { return Ok(()) };
     let (old, new) = (&old.cluster, &new.cluster);
     let dropped = |old: &Option<_>, new| old.is_some() && old != new;

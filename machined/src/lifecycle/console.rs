@@ -37,6 +37,10 @@ fn lines(store: &Store) -> Vec<String> {
             )
         }));
     }
+    let unjoined = store.get::<ApiCertificate>(ApiTrust::ID).filter(|it| it.self_signed && !it.maintenance);
+    lines.extend(unjoined.zip(addresses.first()).map(|(certificate, address)| {
+        format!("until it has joined: osctl get conditions -n {address} --unverified={}", certificate.fingerprint)
+    }));
     lines.extend(store.get::<MachineStatus>(MachineStatus::ID).map(|status| format!("state: {}", state(&status))));
     for (name, condition) in store.list::<Condition>() {
         if condition.state == ConditionState::Failing {

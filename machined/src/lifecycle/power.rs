@@ -148,6 +148,9 @@ impl Power {
             reset.drain = false;
             self.record(operation);
         }
+        if operation.reset.as_ref().is_some_and(|reset| reset.wipe.erases_state()) {
+            crate::cluster::leave(&self.store).await;
+        }
         if !operation.forced {
             step("leading etcd", HAND_OVER_DEADLINE, crate::etcd::hand_over(&self.store)).await;
             if operation.reset.is_none() {

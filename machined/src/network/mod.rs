@@ -17,7 +17,7 @@ mod plan;
 mod requests;
 mod resources;
 mod settings;
-mod stored;
+pub mod stored;
 #[cfg(test)]
 mod tests;
 

@@ -12,6 +12,7 @@ mod events;
 mod health;
 mod images;
 mod inventory;
+mod join;
 mod kubernetes;
 mod machine;
 mod reset;
@@ -32,7 +33,9 @@ use corten_api::corten::config_service_server::ConfigServiceServer;
 use corten_api::corten::encryption_service_server::EncryptionServiceServer;
 use corten_api::corten::etcd_service_server::EtcdServiceServer;
 use corten_api::corten::image_service_server::ImageServiceServer;
+use corten_api::corten::join_service_server::JoinServiceServer;
 use corten_api::corten::kubernetes_service_server::KubernetesServiceServer;
+use corten_api::corten::member_service_server::MemberServiceServer;
 use corten_api::corten::policy_service_server::PolicyServiceServer;
 use corten_api::corten::upgrade_service_server::UpgradeServiceServer;
 use corten_api::cosi::state_server::StateServer;
@@ -120,6 +123,8 @@ pub async fn serve(
         .add_service(ImageServiceServer::new(node.clone()))
         .add_service(UpgradeServiceServer::new(node.clone()))
         .add_service(KubernetesServiceServer::new(node.clone()))
+        .add_service(JoinServiceServer::new(node.clone()))
+        .add_service(MemberServiceServer::new(node.clone()))
         .add_service(StateServer::new(node));
     Ok(server.serve_with_incoming(UnixListenerStream::new(listen().context("listening for apid")?)).await?)
 }

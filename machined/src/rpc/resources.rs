@@ -100,7 +100,11 @@ fn to_wire(definition: Definition, entry: &Entry) -> Result<cosi::Resource, Stat
             cosi::Spec { proto_spec, yaml_spec }
         }
         None => cosi::Spec {
-            proto_spec: entry.spec::<ResourceDefinition>().map(|it| it.to_wire().encode_to_vec()).unwrap_or_default(),
+            proto_spec: entry
+                .spec::<ResourceDefinition>()
+                .map(|it| it.to_wire().encode_to_vec())
+                .or_else(|| entry.spec().map(|it| super::join::member_spec(&it).encode_to_vec()))
+                .unwrap_or_default(),
             yaml_spec: crate::yaml::to_string(&entry.to_json().map_err(failed)?).map_err(failed)?,
         },
     };

@@ -66,18 +66,21 @@ pub(super) fn ensure_state(disk: &BlockDisk) -> Result<()> {
     fs::set_permissions(paths::STATE, Permissions::from_mode(0o700)).context(paths::STATE)
 }
 
-fn ensure_ephemeral(machine: &corten_config::Machine) -> Result<()> {
+fn ensure_ephemeral(config: &corten_config::Config) -> Result<()> {
+    let (machine, node_key) =
+        (&config.machine, config.control_plane.is_none().then(crate::cluster::node_key).transpose()?);
+    let proofs = node_key.map(|key| super::owner::worker_proofs(machine, &key));
     if !in_sandbox() {
         let disk = system_disk::find()?.context("the node is not installed")?;
         ensure_mounted(&disk, Role::Ephemeral, paths::EPHEMERAL, MountFlags::empty())?;
     }
-    if !super::owner::claim(Path::new(paths::EPHEMERAL), machine)? {
+    if !super::owner::claim(Path::new(paths::EPHEMERAL), machine, proofs)? {
         // Mounted, its files could be read through the API.
         if !in_sandbox() {
             rustix::mount::unmount(paths::EPHEMERAL, rustix::mount::UnmountFlags::DETACH)?;
         }
         anyhow::bail!(
-            "it holds the data of a cluster with another machine.ca. Erase it with `osctl reset`, \
+            "it holds the data of a cluster with another machine.ca, or of a control plane. Erase it with `osctl reset`, \
              or run `osctl reset --system-labels-to-wipe STATE` and apply that cluster's config"
         );
     }
@@ -125,7 +128,7 @@ impl Controller for VolumeController {
         }
         report(pass, VolumeStatus::STATE, paths::STATE, observe(paths::STATE));
         let ephemeral = if let Some(active) = MachineConfig::active(pass) {
-            let mount = move || ensure_ephemeral(&active.config.machine).and_then(|()| observe(paths::EPHEMERAL));
+            let mount = move || ensure_ephemeral(&active.config).and_then(|()| observe(paths::EPHEMERAL));
             tokio::task::spawn_blocking(mount).await?
         } else {
             pass.waiting("a config");

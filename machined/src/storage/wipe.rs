@@ -102,10 +102,13 @@ fn unmount_beneath(folders: &[&str]) -> Result<()> {
 }
 
 impl Wipe {
+    pub fn erases_state(&self) -> bool {
+        self.erases(Role::State)
+    }
+
     /// Whether it erases STATE or EPHEMERAL.
     pub fn takes_identity_or_data(&self) -> bool {
-        let is_either = |label: &String| [Role::State, Role::Ephemeral].iter().any(|role| role.label() == label);
-        !matches!(&self.system, SystemWipe::Volumes(labels) if !labels.iter().any(is_either))
+        self.erases_state() || self.erases(Role::Ephemeral)
     }
 
     /// Changes nothing. Blocks.

@@ -65,8 +65,9 @@ async fn call_api(store: &Store) -> Result<()> {
     let request = LeafRequest::new("upgrade-trial", Usage::Client, Duration::from_secs(600)).organization("os:reader");
     let identity = trust.ca.issue(&request, SystemTime::now())?;
     let call = async {
-        let (address, ca) = ((Ipv4Addr::LOCALHOST, corten_api::PORT).into(), trust.ca.certificate());
-        let stream = http::connect_tls(address, b"h2", std::slice::from_ref(ca), &identity).await?;
+        let (address, ca) =
+            ((Ipv4Addr::LOCALHOST, corten_api::PORT).into(), Vec::from_iter(trust.client_cas().cloned()));
+        let stream = http::connect_tls(address, b"h2", &ca, &identity).await?;
         MachineServiceClient::new(http::channel(Endpoint::from_static("http://apid"), stream).await?)
             .version(())
             .await?;

@@ -11,6 +11,7 @@ mod etcd_members;
 mod get;
 pub mod health;
 mod image;
+mod join;
 pub mod kubeconfig;
 mod logs;
 mod policy;
@@ -19,6 +20,7 @@ mod reset;
 mod rotate_encryption_key;
 mod service;
 mod snapshot_file;
+mod token;
 mod trust;
 mod upgrade;
 mod upgrade_k8s;
@@ -49,6 +51,15 @@ pub enum Command {
         after_help = "Examples:\n  osctl bootstrap -n 10.0.0.2\n  osctl bootstrap -n 10.0.0.2 --recover-from etcd.db"
     )]
     Bootstrap(bootstrap::Args),
+    /// Manage the tokens with which nodes join
+    #[command(subcommand, after_help = "Example:\n  osctl token create --role worker")]
+    Token(token::Command),
+    /// Have nodes in maintenance mode fetch their config with a token
+    #[command(after_help = "Example:\n  osctl join \"$(osctl token create)\" --insecure -n 10.0.0.5")]
+    Join(join::Args),
+    /// Manage the names that nodes hold. `osctl get members` lists them
+    #[command(subcommand, after_help = "Example:\n  osctl member remove worker-1")]
+    Member(join::MemberCommand),
     /// Wait until the cluster is healthy
     #[command(after_help = "Example:\n  osctl health -n 10.0.0.2 --wait-timeout 5m")]
     Health(health::Args),
@@ -114,6 +125,9 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Bootstrap(args) => bootstrap::run(options, args).await,
         Command::Policy(command) => policy::run(options, command).await,
         Command::RotateEncryptionKey(args) => rotate_encryption_key::run(options, args).await,
+        Command::Token(command) => token::run(options, command).await,
+        Command::Join(args) => join::run(options, args).await,
+        Command::Member(command) => join::member(options, command).await,
         Command::Health(args) => health::run(options, args).await,
         Command::Kubeconfig(args) => kubeconfig::run(options, args).await,
         Command::Etcd(command) => etcd::run(options, command).await,

@@ -123,7 +123,7 @@ async fn restart(options: &Options, wait: &Wait, start: impl AsyncFn(&Connection
 
 pub async fn shutdown(options: &Options, args: ShutdownArgs) -> Result<()> {
     let request = ShutdownRequest { force: args.force };
-    each_within(&options.nodes()?, &args.wait, async |node, progress| {
+    endpoints_last(&options.nodes()?, &args.wait, async |node, progress| {
         let connection = node.connect().await?;
         let start = async || only(connection.machine().shutdown(request).await?.into_inner().messages);
         if !args.wait.wait {
@@ -136,6 +136,28 @@ pub async fn shutdown(options: &Options, args: ShutdownArgs) -> Result<()> {
         Ok(if confirmed { "shut down" } else { "the node has stopped answering" })
     })
     .await
+}
+
+/// [`each_within`], for work after which an endpoint forwards no more. After a failure the endpoints stay up.
+pub async fn endpoints_last(
+    nodes: &[Node],
+    wait: &Wait,
+    work: impl AsyncFn(&Node, &Progress) -> Result<&'static str>,
+) -> Result<()> {
+    if nodes.len() == 1 {
+        return each_within(nodes, wait, work).await;
+    }
+    let is_endpoint = futures_util::future::join_all(nodes.iter().map(Node::is_endpoint)).await;
+    let those =
+        |wanted| Vec::from_iter(nodes.iter().zip(&is_endpoint).filter(|it| *it.1 == wanted).map(|it| it.0.clone()));
+    let (others, endpoints) = (those(false), those(true));
+    match each_within(&others, wait, &work).await {
+        Err(failure) if !endpoints.is_empty() => {
+            let names: Vec<_> = endpoints.iter().map(|node| node.name.as_str()).collect();
+            Err(anyhow::anyhow!("{failure}\nnothing was done to {}, so that you can try again", names.join(", ")))
+        }
+        outcome => outcome.and(each_within(&endpoints, wait, &work).await),
+    }
 }
 
 /// Runs `work` on every node within the timeout, and prints the words it ends with.

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use corten_api::machine::{ResetPartitionSpec, ResetRequest, reset_request};
 use corten_api::storage::storage_service_client::StorageServiceClient;
 
-use super::power::{Descent, RECHECK_PAUSE, Wait, boot_id, each_within, subscribe};
+use super::power::{Descent, RECHECK_PAUSE, Wait, boot_id, endpoints_last, subscribe};
 use crate::connection::{DialError, Node, Options, on_each, only};
 use crate::output::escape_line;
 use crate::progress::{self, Progress};
@@ -131,7 +131,14 @@ pub async fn run(options: &Options, args: Args) -> Result<()> {
     if !args.yes {
         confirm()?;
     }
-    each_within(&nodes, &args.wait, async |node, progress| reset(node, progress, &request, args.wait.wait).await).await
+    endpoints_last(&nodes, &args.wait, async |node, progress| reset(node, progress, &request, args.wait.wait).await)
+        .await
+}
+
+fn has_left(failure: &anyhow::Error) -> bool {
+    failure.downcast_ref().is_some_and(|status: &tonic::Status| {
+        status.code() == tonic::Code::FailedPrecondition || status.message().contains(corten_api::UNKNOWN_CERTIFICATE)
+    })
 }
 
 async fn reset(node: &Node, progress: &Progress, request: &ResetRequest, wait: bool) -> Result<&'static str> {
@@ -156,6 +163,10 @@ async fn reset(node: &Node, progress: &Progress, request: &ResetRequest, wait: b
             Ok(boot) if boot != old_boot => return Ok("erased and rebooted"),
             Err(failure) if matches!(failure.downcast_ref(), Some(DialError::Maintenance)) => {
                 return Ok("erased, and in maintenance mode");
+            }
+            // An endpoint finds the node without its certificate, or no longer knows its name.
+            Err(failure) if erases(request, STATE) && has_left(&failure) => {
+                return Ok("erased, and out of the cluster");
             }
             Err(failure) if !crate::error::may_pass(&failure) => return Err(failure),
             _ => tokio::time::sleep(RECHECK_PAUSE).await,

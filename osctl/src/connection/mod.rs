@@ -16,7 +16,8 @@ use futures_util::StreamExt;
 use futures_util::future::{FutureExt, join_all, select_ok};
 use futures_util::stream::FuturesUnordered;
 use hyper_util::rt::TokioIo;
-use tokio::time::{MissedTickBehavior, sleep};
+use tokio::sync::Semaphore;
+use tokio::time::{MissedTickBehavior, sleep, timeout};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -37,6 +38,7 @@ const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long a dial that gets no answer runs before another joins it.
 const DIAL_STAGGER: Duration = Duration::from_secs(1);
+const IDENTIFY_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Node {
@@ -68,8 +70,26 @@ impl Node {
         through.into_iter().chain((!self.endpoints.iter().any(is_forwarded)).then_some(at)).collect()
     }
 
+    /// Whether it is dialled itself, or is an endpoint under another name.
+    pub async fn is_endpoint(&self) -> bool {
+        let hostname = async |node: Node| {
+            let reply =
+                timeout(IDENTIFY_WITHIN, async { anyhow::Ok(node.connect().await?.machine().hostname(()).await?) });
+            Some(reply.await.ok()?.ok()?.into_inner().messages.pop()?.hostname)
+        };
+        if self.target.is_none() {
+            return true;
+        }
+        let endpoints = self.endpoints.iter().map(|endpoint| Node::at(endpoint.clone(), self.credentials.clone()));
+        let names = join_all([self.clone()].into_iter().chain(endpoints).map(hostname)).await;
+        names[0].is_some() && names[1..].contains(&names[0])
+    }
+
     /// Tries once.
     pub async fn connect(&self) -> Result<Connection> {
+        // An endpoint takes only so many handshakes at once.
+        static THROUGH_ENDPOINTS: Semaphore = Semaphore::const_new(32);
+        let _turn = if self.target.is_some() { Some(THROUGH_ENDPOINTS.acquire().await?) } else { None };
         let dials = self.endpoints.iter().map(|endpoint| self.credentials.dial(endpoint).boxed());
         let mut stream = Some(TokioIo::new(select_ok(dials).await?.0));
         // The channel must not dial again on its own: waiting commands need to see a connection end.

@@ -11,7 +11,7 @@ use crate::files;
 
 const FINGERPRINT_BYTES: usize = 32;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
 #[group(skip)]
 pub struct Options {
@@ -27,6 +27,9 @@ pub struct Options {
     /// The context to use, in place of the osconfig's current one
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
+    /// Dial each node itself and do not check its certificate, or only its fingerprint: for a worker that has not joined
+    #[arg(long, global = true, require_equals = true, value_parser = parse_fingerprint, value_name = "FINGERPRINT")]
+    unverified: Option<Option<String>>,
 }
 
 #[derive(clap::Args)]
@@ -83,7 +86,21 @@ impl Options {
         };
         let nodes = if self.nodes.is_empty() { &context.nodes } else { &self.nodes };
         let endpoints = if self.endpoints.is_empty() { &context.endpoints } else { &self.endpoints };
-        plan(nodes, endpoints, &Credentials::mutual(&context.cas, identity)?)
+        let credentials = Credentials::mutual(&context.cas, identity)?;
+        let Some(fingerprint) = &self.unverified else { return plan(nodes, endpoints, &credentials) };
+        ensure!(!self.nodes.is_empty(), "--unverified needs the node's address: give it with -n");
+        plan(nodes, &[], &credentials.pinned(Vec::from_iter(fingerprint.clone())))
+    }
+
+    /// For what any control plane can answer: the one node given with -n, or else whichever endpoint answers.
+    pub fn any_control_plane(&self, command: &str) -> Result<Node> {
+        let mut config = self.load_osconfig()?;
+        let endpoints = if self.endpoints.is_empty() { &self.context(&mut config)?.endpoints } else { &self.endpoints };
+        if !self.nodes.is_empty() || endpoints.is_empty() {
+            return self.one_node(command);
+        }
+        let first = Self { nodes: endpoints[..1].to_vec(), ..self.clone() }.one_node(command)?;
+        Ok(Node { endpoints: parse_distinct(endpoints)?, ..first })
     }
 
     pub fn one_node(&self, command: &str) -> Result<Node> {

@@ -32,6 +32,11 @@ pub enum DialError {
         "the node already has a config and asks for a client certificate: leave out --insecure and use its osconfig"
     )]
     Configured,
+    #[error(
+        "the node is a worker that has not joined its cluster, and so has no certificate to check: \
+         `osctl get conditions --unverified` says why, and each other command takes that flag too"
+    )]
+    NotJoined,
     #[error("the node's certificate is from another cluster's CA: check the address, --osconfig and --context")]
     OtherCluster,
     #[error(
@@ -53,7 +58,14 @@ pub enum DialError {
 impl DialError {
     /// Whether a node that is still starting, or taking its first config, can fail this way.
     pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Unreachable(..) | Self::Maintenance | Self::WrongName(_) | Self::NodeCertificateDates)
+        matches!(
+            self,
+            Self::Unreachable(..)
+                | Self::Maintenance
+                | Self::NotJoined
+                | Self::WrongName(_)
+                | Self::NodeCertificateDates
+        )
     }
 }
 
@@ -74,14 +86,20 @@ impl Credentials {
         }
         let chain = vec![client.certificate.to_rustls()];
         let key = CertifiedKey::from_der(chain, client.key.to_rustls(), &provider).context("loading the client key")?;
-        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build()?;
+        let cluster = Some(WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build()?);
+        let algorithms = provider.signature_verification_algorithms;
+        let verifier = Arc::new(Verifier { cluster, fingerprints: Vec::new(), algorithms });
         Ok(Credentials { verifier, client: Some(Arc::new(key)) })
     }
 
     /// For a node in maintenance mode. With no fingerprints, any server is believed.
     pub fn insecure(fingerprints: Vec<String>) -> Self {
-        let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms;
-        Credentials { verifier: Arc::new(Pinned { fingerprints, algorithms }), client: None }
+        Credentials { verifier: Verifier::pinned(fingerprints), client: None }
+    }
+
+    /// The same client certificate, for a server that is believed as by [`Self::insecure`].
+    pub fn pinned(self, fingerprints: Vec<String>) -> Self {
+        Credentials { verifier: Verifier::pinned(fingerprints), ..self }
     }
 
     pub(super) async fn dial(&self, endpoint: &Endpoint) -> Result<BufReader<TlsStream<TcpStream>>, DialError> {
@@ -117,8 +135,9 @@ impl Credentials {
         match error.downcast::<rustls::Error>() {
             Err(error) => DialError::Unreachable(endpoint.clone(), error),
             Ok(_) if asked_for_certificate && self.client.is_none() => DialError::Configured,
-            Ok(General(fingerprint)) if self.client.is_none() => DialError::Fingerprint(fingerprint),
+            Ok(General(fingerprint)) => DialError::Fingerprint(fingerprint),
             Ok(InvalidCertificate(_)) if !asked_for_certificate && self.client.is_some() => DialError::Maintenance,
+            Ok(InvalidCertificate(Fault::ApplicationVerificationFailure)) => DialError::NotJoined,
             // Every cluster's CA has the same subject, so a foreign one shows as a bad signature.
             Ok(InvalidCertificate(Fault::UnknownIssuer | Fault::BadSignature)) => DialError::OtherCluster,
             Ok(InvalidCertificate(Fault::NotValidForNameContext { .. })) => {
@@ -152,23 +171,39 @@ impl ResolvesClientCert for ClientCertificate {
     }
 }
 
-/// Believes a server by the fingerprint of its key, and still makes it prove that it holds the key.
+/// Believes a server by its CA or else by the fingerprint of its key, and always makes it prove that it holds the key.
 #[derive(Debug)]
-struct Pinned {
+struct Verifier {
+    cluster: Option<Arc<WebPkiServerVerifier>>,
     fingerprints: Vec<String>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Pinned {
+impl Verifier {
+    fn pinned(fingerprints: Vec<String>) -> Arc<Self> {
+        let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms;
+        Arc::new(Self { cluster: None, fingerprints, algorithms })
+    }
+}
+
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let fingerprint = Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)?.fingerprint();
+        let parsed = Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)?;
+        match &self.cluster {
+            Some(_) if parsed.is_signed_by(&parsed) => {
+                return Err(CertificateError::ApplicationVerificationFailure.into());
+            }
+            Some(cluster) => return cluster.verify_server_cert(certificate, intermediates, name, ocsp, now),
+            None => {}
+        }
+        let fingerprint = parsed.fingerprint();
         if self.fingerprints.is_empty() || self.fingerprints.contains(&fingerprint) {
             Ok(ServerCertVerified::assertion())
         } else {

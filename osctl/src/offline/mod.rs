@@ -60,6 +60,11 @@ pub fn run(command: Command) -> Result<()> {
 
 /// Reads patch arguments. Each is a patch's text, or `@` and a path.
 pub fn load_patches(arguments: &[String]) -> Result<Vec<Patch>> {
+    Ok(read_patches(arguments)?.into_iter().map(|(patch, _)| patch).collect())
+}
+
+/// Each with its text.
+pub fn read_patches(arguments: &[String]) -> Result<Vec<(Patch, String)>> {
     let load = |(index, argument): (usize, &String)| {
         let (name, text) = match argument.strip_prefix('@') {
             Some(path) => (path.to_owned(), files::read_text(Path::new(path))?),
@@ -68,7 +73,8 @@ pub fn load_patches(arguments: &[String]) -> Result<Vec<Patch>> {
                 (format!("patch {}", index + 1), argument.clone())
             }
         };
-        Patch::parse(text.as_bytes()).map_err(|errors| refusal(&format!("{name} is not a valid patch"), &errors))
+        let patch = Patch::parse(text.as_bytes());
+        Ok((patch.map_err(|errors| refusal(&format!("{name} is not a valid patch"), &errors))?, text))
     };
     arguments.iter().enumerate().map(load).collect()
 }

@@ -8,6 +8,7 @@ pub mod growth;
 pub mod config_keys;
 pub mod image;
 pub mod node;
+pub mod routing;
 pub mod upgrade;
 
 use std::time::Duration;

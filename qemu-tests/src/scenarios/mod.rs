@@ -12,6 +12,7 @@ pub mod etcd;
 pub mod etcd_space;
 pub mod fallback;
 pub mod host_kernel;
+pub mod joining;
 pub mod kubernetes;
 pub mod life;
 pub mod members;

@@ -29,7 +29,9 @@ const MAX_NEW_ADDRESSES: usize = 8;
 async fn call(connection: &Connection, trial: &str) -> Result<()> {
     let mut request = tonic::Request::new(ConfirmRequest { trial: trial.to_owned() });
     // A node that forwards the call must not use a connection from before the change either.
-    request.metadata_mut().insert("corten-fresh-connection", tonic::metadata::MetadataValue::from_static("1"));
+    request
+        .metadata_mut()
+        .insert(corten_api::FRESH_CONNECTION_HEADER, tonic::metadata::MetadataValue::from_static("1"));
     client(connection).confirm(request).await?;
     Ok(())
 }
