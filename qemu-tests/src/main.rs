@@ -56,6 +56,7 @@ const SANDBOX: &[Test] = &[
 
 const CLUSTER: &[Test] = &[
     ("a_cluster_outlives_each_control_plane", scenarios::availability::a_cluster_outlives_each_control_plane),
+    ("kubernetes_is_upgraded_node_by_node", scenarios::rolling_kubernetes::kubernetes_is_upgraded_node_by_node),
     ("a_cluster_grows_and_shrinks", members::a_cluster_grows_and_shrinks),
     ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),

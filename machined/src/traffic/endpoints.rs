@@ -70,7 +70,10 @@ async fn publish(store: &Store, node: &ControlPlaneFacts) -> anyhow::Result<usiz
         // Before the keys are read, so that a write of older news than another node's conflicts with it.
         let current = [client.get(SLICE).await?, client.get(ENDPOINTS).await?].map(Option::unwrap_or_default);
         let keys = etcd.list::<serde::de::IgnoredAny>(KEYS).await?;
-        let servers: Vec<_> = keys.iter().filter_map(|record| record.key.strip_prefix(KEYS)?.parse().ok()).collect();
+        let mut servers: Vec<_> =
+            keys.iter().filter_map(|record| record.key.strip_prefix(KEYS)?.parse().ok()).collect();
+        // A lone node need not wait for its key, which it may be too slow to keep.
+        servers.extend(Serving::address(store).filter(|_| keys.is_empty()));
         for ((path, mut wanted), current) in objects(&servers).into_iter().flatten().zip(current) {
             if ["endpoints", "ports", "subsets"].iter().all(|field| wanted[field] == current[field]) {
                 continue;

@@ -2,6 +2,7 @@
 
 use corten_config::Config;
 use corten_node::{accounts, paths};
+use corten_pki::San;
 use serde::Serialize;
 
 use super::proxy::{self, Settings, Source, Upstream};
@@ -27,18 +28,23 @@ impl Resource for KubePrismUpstream {
         .columns(&[("Source", "{.source}")]);
 }
 
-fn upstreams<'a>(config: &Config, name: &str, members: impl Iterator<Item = &'a Member>) -> Vec<Upstream> {
+fn upstreams<'a>(
+    config: &Config,
+    name: &str,
+    own_names: &[San],
+    members: impl Iterator<Item = &'a Member>,
+) -> Vec<Upstream> {
     let local = config.control_plane.as_ref().map(|_| Server::on_loopback(config.cluster.local_api_server_port));
     let others = members.filter(|member| member.hostname != name).flat_map(Server::of_member);
     let mut all: Vec<_> = local.into_iter().map(|server| Upstream { server, source: Source::Local }).collect();
     all.extend(others.map(|server| Upstream { server, source: Source::Member }));
     let endpoint = Server::at_endpoint(&config.cluster);
-    // An endpoint on loopback can be the proxy itself.
-    let is_loopback =
-        endpoint.host == "localhost" || endpoint.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-    if !(is_loopback && Some(endpoint.port) == config.traffic.kube_prism_port)
-        && all.iter().all(|it| it.server != endpoint)
-    {
+    // The endpoint can be this node's own API server, or even the proxy itself.
+    let own_ports =
+        [config.traffic.kube_prism_port, all.first().filter(|it| it.source == Source::Local).map(|it| it.server.port)];
+    let is_own =
+        own_ports.contains(&Some(endpoint.port)) && endpoint.host.parse().is_ok_and(|host| own_names.contains(&host));
+    if !is_own && all.iter().all(|it| it.server != endpoint) {
         all.push(Upstream { server: endpoint, source: Source::Endpoint });
     }
     all
@@ -46,7 +52,7 @@ fn upstreams<'a>(config: &Config, name: &str, members: impl Iterator<Item = &'a 
 
 fn service(store: &Store, node: &NodeFacts, port: u16) -> anyhow::Result<Service> {
     let members = store.list::<Member>();
-    let upstreams = upstreams(node.config(), &node.name, members.iter().map(|(_, member)| &**member));
+    let upstreams = upstreams(node.config(), &node.name, &node.own_names, members.iter().map(|(_, member)| &**member));
     store.replace_all(upstreams.iter().map(|it| (it.server.url(), KubePrismUpstream(it.clone()))));
     let mut folder = ServiceFolder::open(SERVICE, accounts::KUBE_PRISM)?;
     let settings = Settings { upstreams, files: readiness_files(&mut folder, node)? };
@@ -89,7 +95,9 @@ mod tests {
     #[test]
     fn the_proxy_is_never_its_own_upstream() {
         let mut config = new_config();
-        let urls = |config: &Config| Vec::from_iter(upstreams(config, "a", [].iter()).iter().map(|it| it.server.url()));
+        let own = ["localhost".parse().unwrap()];
+        let urls =
+            |config: &Config| Vec::from_iter(upstreams(config, "a", &own, [].iter()).iter().map(|it| it.server.url()));
         assert_eq!(urls(&config), ["https://127.0.0.1:6443", "https://192.0.2.1:6443"]);
         config.cluster.endpoint = "https://localhost:7445".parse().unwrap();
         assert_eq!(urls(&config), ["https://127.0.0.1:6443"]);

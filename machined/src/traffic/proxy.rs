@@ -101,8 +101,10 @@ async fn follow(path: &str, pool: &watch::Sender<Pool>) -> anyhow::Result<()> {
                 let health = |server| pool.0.get(server).map(|(_, health)| *health).unwrap_or_default();
                 pool.0 = upstreams.iter().map(|it| (it.server.clone(), (it.source, health(&it.server)))).collect();
             });
-            checks.retain(|server, _| pool.borrow().0.contains_key(server));
-            for Upstream { server, .. } in &upstreams {
+            // With one upstream there is nothing to decide.
+            let checked = if upstreams.len() > 1 { &upstreams[..] } else { &[] };
+            checks.retain(|server, _| checked.iter().any(|it| it.server == *server));
+            for Upstream { server, .. } in checked {
                 let start = || OwnedTask::spawn(check(server.clone(), files.clone(), pool.clone()));
                 checks.entry(server.clone()).or_insert_with(start);
             }

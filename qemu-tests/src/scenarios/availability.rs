@@ -18,7 +18,7 @@ pub enum Fault {
     Isolated,
 }
 
-fn virtual_ip(cluster: &Cluster) -> Result<String> {
+pub fn virtual_ip(cluster: &Cluster) -> Result<String> {
     let server = cluster.kubectl("config view --minify -o jsonpath={.clusters[0].cluster.server}").run()?;
     Ok(server.trim_start_matches("https://").trim_end_matches(":6443").to_owned())
 }

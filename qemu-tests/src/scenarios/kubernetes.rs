@@ -10,10 +10,11 @@ use serde_json::json;
 use super::life::run_pods;
 use crate::harness::{Cluster, Env, NodeRegistry, Provisioner, expect_text, step};
 
-const OLD: &str = "1.33.4";
-const NEW: &str = "1.34.3";
+pub const OLD: &str = "1.33.4";
+pub const NEW: &str = "1.34.3";
 /// In the order of an upgrade.
-const COMPONENTS: [&str; 5] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
+pub const COMPONENTS: [&str; 5] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
 
 pub fn upgrade_from_a_registry_to_the_bundle(env: &Env) -> Result<()> {
     env.with_cluster(Provisioner::Sandbox, "--skip-config", |cluster| {

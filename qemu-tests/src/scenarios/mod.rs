@@ -22,4 +22,5 @@ pub mod pod_network;
 pub mod provisioner;
 pub mod reset;
 pub mod reverting;
+pub mod rolling_kubernetes;
 pub mod upgrades;
