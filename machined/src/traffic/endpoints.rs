@@ -20,7 +20,6 @@ use crate::http::Refusal;
 use crate::kubernetes::Client;
 use crate::runtime::{Controller, Pass, Store, Wiring};
 use crate::services::StopGuard;
-use crate::task::OwnedTask;
 
 /// The rest of a key is the server's address and port.
 const KEYS: &str = "api-servers/";
@@ -93,25 +92,7 @@ async fn publish(store: &Store, node: &ControlPlaneFacts) -> anyhow::Result<usiz
 #[derive(Default)]
 pub struct ApiEndpoints {
     listed: Option<(SocketAddr, Claim)>,
-    /// Ends when it has to be started again.
-    watch: Option<OwnedTask>,
-}
-
-impl ApiEndpoints {
-    async fn watch_keys(&mut self, pass: &Pass) -> anyhow::Result<()> {
-        if self.watch.as_ref().is_none_or(OwnedTask::is_finished) {
-            let (etcd, waker) = (etcd::Client::local(pass).await?, pass.waker());
-            let mut watch = etcd.watch(KEYS).await?;
-            self.watch = Some(OwnedTask::spawn(async move {
-                let _connection = etcd;
-                while watch.changed().await.is_ok() {
-                    waker.wake();
-                }
-                waker.wake();
-            }));
-        }
-        Ok(())
-    }
+    keys: etcd::Follower,
 }
 
 impl Controller for ApiEndpoints {
@@ -129,7 +110,7 @@ impl Controller for ApiEndpoints {
         });
         let serving = node.as_ref().and(Serving::address(pass));
         if let Some((_, claim)) = self.listed.take_if(|(address, _)| Some(*address) != serving) {
-            self.watch = None;
+            self.keys = etcd::Follower::default();
             claim.end().await;
             // The others write this too, which is all that happens if this node's server is gone already.
             if let Some(node) = &node
@@ -141,7 +122,7 @@ impl Controller for ApiEndpoints {
         StopGuard::set(pass, Self::NAME, API_SERVER, serving.is_some());
         let (Some(node), Some(address)) = (node, serving) else { return Ok(()) };
         self.listed.get_or_insert_with(|| (address, Claim::start(pass, format!("{KEYS}{address}"), Listed)));
-        self.watch_keys(pass).await?;
+        self.keys.client(pass, KEYS).await?;
         timeout(PUBLISH_WITHIN, publish(pass, &node)).await.context("writing the endpoints")?.map(drop)
     }
 }
