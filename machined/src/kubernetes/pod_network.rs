@@ -109,12 +109,8 @@ impl Controller for PodNetwork {
                 && node.addresses.primary.is_some_and(|ip| ip.is_ipv4() == subnet.addr().is_ipv4())
         };
         pass.replace_all(node.addresses.primary_link.iter().flat_map(|link| {
-            let route = |subnet: &IpNet| ExtraRoute {
-                destination: *subnet,
-                link: link.clone(),
-                metric: SERVICE_ROUTE_METRIC,
-                gateway: None,
-            };
+            let route =
+                |subnet: &IpNet| ExtraRoute { destination: *subnet, link: link.clone(), metric: SERVICE_ROUTE_METRIC };
             cluster
                 .service_subnets
                 .iter()

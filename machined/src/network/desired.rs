@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use corten_config::DEFAULT_ROUTE_METRIC;
 use ipnet::IpNet;
 
+use super::ExtraRoute;
 use super::dhcp::Lease;
 use super::kernel::{Address, Observed, Route};
 use super::plan::Desired;
 use super::settings::LinkSettings;
-use super::{ExtraAddress, ExtraRoute};
 
 /// The kernel lowers a larger route MTU to this.
 const LARGEST_ROUTE_MTU: u32 = 65520;
@@ -18,7 +18,6 @@ const LARGEST_ROUTE_MTU: u32 = 65520;
 pub fn desired<'a>(
     settings: &[LinkSettings],
     leases: &BTreeMap<u32, Lease>,
-    extra_addresses: impl Iterator<Item = &'a ExtraAddress>,
     extra_routes: impl Iterator<Item = &'a ExtraRoute>,
     observed: &Observed,
 ) -> Desired {
@@ -26,16 +25,9 @@ pub fn desired<'a>(
     for own in settings {
         add_link(&mut desired, own, leases.get(&own.link.index));
     }
-    let index = |name: &str| Some(observed.links.iter().find(|link| link.name == name && link.up)?.index);
-    for extra in extra_addresses {
-        desired.addresses.extend(index(&extra.link).map(|link| Address { link, address: extra.address }));
-    }
     for extra in extra_routes {
-        desired.routes.extend(index(&extra.link).map(|link| Route {
-            gateway: extra.gateway,
-            gateway_on_link: extra.gateway.is_some(),
-            ..Route::on_link(link, extra.destination, extra.metric)
-        }));
+        let link = observed.links.iter().find(|link| link.name == extra.link && link.up);
+        desired.routes.extend(link.map(|link| Route::on_link(link.index, extra.destination, extra.metric)));
     }
     desired.routes = desired.routes.into_iter().map(as_stored).collect();
     desired
@@ -74,7 +66,7 @@ fn add_link(desired: &mut Desired, own: &LinkSettings, lease: Option<&Lease>) {
     for route in &own.routes {
         let corten_config::Route { destination, gateway, source, metric, mtu } = *route;
         if !(awaits_lease && destination.addr().is_ipv4() && !gateway.is_some_and(is_reachable)) {
-            desired.routes.insert(Route { link, destination, gateway, source, metric, mtu, gateway_on_link: false });
+            desired.routes.insert(Route { link, destination, gateway, source, metric, mtu });
         }
     }
 
@@ -93,7 +85,6 @@ fn add_link(desired: &mut Desired, own: &LinkSettings, lease: Option<&Lease>) {
 fn as_stored(route: Route) -> Route {
     Route {
         link: route.link,
-        gateway_on_link: route.gateway_on_link,
         destination: route.destination.trunc(),
         gateway: route.gateway.filter(|gateway| !gateway.is_unspecified()),
         source: route.source.filter(|source| !source.is_unspecified()),

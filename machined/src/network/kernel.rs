@@ -77,13 +77,11 @@ pub struct Route {
     pub source: Option<IpAddr>,
     pub metric: u32,
     pub mtu: Option<u32>,
-    /// The gateway needs no route of its own.
-    pub gateway_on_link: bool,
 }
 
 impl Route {
     pub fn on_link(link: u32, destination: IpNet, metric: u32) -> Self {
-        Self { link, destination, gateway: None, source: None, metric, mtu: None, gateway_on_link: false }
+        Self { link, destination, gateway: None, source: None, metric, mtu: None }
     }
 
     pub fn is_default(&self) -> bool {

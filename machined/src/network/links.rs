@@ -15,11 +15,10 @@ use super::dhcp::{Lease, Session};
 use super::kernel::Observed;
 use super::netlink::Netlink;
 use super::plan::{Action, Desired, plan};
-use super::requests::Requests;
 use super::resources::publish_kernel_state;
 use super::settings::{LinkSettings, assign, unmatched};
 use super::{AddressStatus, AppliedConfig, DhcpStatus, ExtraRoute, Host, LinkStatus, NodeAddress, RouteStatus};
-use super::{ExtraAddress, node_address, since_boot, stored};
+use super::{node_address, since_boot, stored};
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Pass, Waker, Wiring};
 
@@ -27,8 +26,6 @@ use crate::runtime::{Controller, Pass, Waker, Wiring};
 const BETTER_LINK_WAIT: Duration = Duration::from_secs(4);
 /// How long other controllers have, after a restart, to ask for their routes again.
 const EXTRA_ROUTE_GRACE: Duration = Duration::from_secs(30);
-/// The same for addresses. It is short, since a virtual IP may have moved to another node.
-const EXTRA_ADDRESS_GRACE: Duration = Duration::from_secs(5);
 /// The pause before we repeat a change that did not last, so that it cannot become a busy loop.
 const CONTEST_PAUSE: Duration = Duration::from_secs(1);
 /// Without this, removing an address takes others in its subnet with it, whoever added them.
@@ -36,12 +33,10 @@ const PROMOTE_SECONDARIES: &str = "/proc/sys/net/ipv4/conf/all/promote_secondari
 
 /// What the next machined needs to carry on unnoticed. Links are known by index.
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
 struct Memory {
     leases: BTreeMap<u32, Lease>,
     former_mtus: BTreeMap<u32, u32>,
     extra_routes: BTreeMap<String, ExtraRoute>,
-    extra_addresses: BTreeMap<String, ExtraAddress>,
     primary: Option<IpAddr>,
 }
 
@@ -49,12 +44,13 @@ pub struct Links {
     host: Host,
     applied: watch::Sender<AppliedConfig>,
     names: Waker,
+    started: Duration,
     netlink: Option<Netlink>,
     sessions: BTreeMap<u32, Session>,
     memory_file: PathBuf,
     memory: Memory,
-    extra_routes: Requests<ExtraRoute>,
-    extra_addresses: Requests<ExtraAddress>,
+    /// Those of the last machined that nobody has asked for again yet.
+    inherited_routes: BTreeMap<String, ExtraRoute>,
 }
 
 impl Controller for Links {
@@ -62,7 +58,7 @@ impl Controller for Links {
     const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
-        wiring.input::<MachineConfig>().input::<ExtraRoute>().input::<ExtraAddress>();
+        wiring.input::<MachineConfig>().input::<ExtraRoute>();
         wiring.output::<LinkStatus>().output::<AddressStatus>().output::<RouteStatus>();
         wiring.output::<DhcpStatus>().output::<NodeAddress>();
     }
@@ -92,16 +88,17 @@ impl Links {
             .inspect_err(|error| tracing::warn!("starting without the earlier leases: {error:#}"))
             .unwrap_or_default()
             .unwrap_or_default();
+        let inherited_routes = memory.extra_routes.clone();
         Self {
             host,
             applied,
             names,
-            extra_routes: Requests::inherit(&memory.extra_routes, since_boot() + EXTRA_ROUTE_GRACE),
-            extra_addresses: Requests::inherit(&memory.extra_addresses, since_boot() + EXTRA_ADDRESS_GRACE),
+            started: since_boot(),
             netlink: None,
             sessions: BTreeMap::new(),
             memory_file,
             memory,
+            inherited_routes,
         }
     }
 
@@ -117,10 +114,8 @@ impl Links {
         self.run_dhcp(&settings, network, pass);
         self.memory.leases =
             self.sessions.iter().filter_map(|(link, session)| Some((*link, session.lease()?))).collect();
-        self.memory.extra_routes = self.extra_routes.gather(pass, since_boot());
-        self.memory.extra_addresses = self.extra_addresses.gather(pass, since_boot());
-        let (addresses, routes) = (self.memory.extra_addresses.values(), self.memory.extra_routes.values());
-        let mut desired = desired(&settings, &self.memory.leases, addresses, routes, &observed);
+        self.gather_extra_routes(pass);
+        let mut desired = desired(&settings, &self.memory.leases, self.memory.extra_routes.values(), &observed);
         restore_mtus(&mut desired, &mut self.memory.former_mtus, &observed);
         // Saved before the kernel changes, so that a crash in between forgets nothing.
         self.save(pass);
@@ -133,9 +128,7 @@ impl Links {
         for missing in unmatched(network, &observed.links) {
             pass.waiting(missing);
         }
-        let mut excluded = excluded.unwrap_or_default();
-        excluded.extend(self.memory.extra_addresses.values().map(|extra| ipnet::IpNet::from(extra.address.addr())));
-        self.publish(&settings, &observed, &excluded, pass);
+        self.publish(&settings, &observed, &excluded.unwrap_or_default(), pass);
         self.save(pass);
         self.applied.send_replace(active);
         self.names.wake();
@@ -164,6 +157,17 @@ impl Links {
             session.update(link, hostname, since_boot());
             self.sessions.insert(link.index, session);
         }
+    }
+
+    fn gather_extra_routes(&mut self, pass: &mut Pass) {
+        let asked: BTreeMap<_, _> =
+            pass.list::<ExtraRoute>().into_iter().map(|(id, route)| (id, (*route).clone())).collect();
+        let grace = (self.started + EXTRA_ROUTE_GRACE).saturating_sub(since_boot());
+        self.inherited_routes.retain(|id, _| !grace.is_zero() && !asked.contains_key(id));
+        if !self.inherited_routes.is_empty() {
+            pass.recheck_in(grace);
+        }
+        self.memory.extra_routes = asked.into_iter().chain(self.inherited_routes.clone()).collect();
     }
 
     fn publish(&mut self, settings: &[LinkSettings], observed: &Observed, excluded: &[ipnet::IpNet], pass: &mut Pass) {

@@ -14,7 +14,6 @@ mod names;
 mod netlink;
 mod node_address;
 mod plan;
-mod requests;
 mod resources;
 mod settings;
 pub mod stored;

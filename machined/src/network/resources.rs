@@ -71,14 +71,12 @@ impl Resource for ResolverStatus {
         .columns(&[("Servers", "{.servers}"), ("Search Domains", "{.searchDomains}")]);
 }
 
-/// A route that another domain wants. The id is that domain's choice.
+/// An on-link route that another domain wants. The id is that domain's choice.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExtraRoute {
     pub destination: IpNet,
     pub link: String,
     pub metric: u32,
-    /// It is taken to be on the link, whatever the link's subnets. `None` if the destination itself is.
-    pub gateway: Option<IpAddr>,
 }
 
 impl Resource for ExtraRoute {
@@ -87,18 +85,6 @@ impl Resource for ExtraRoute {
         ("Link", "{.link}"),
         ("Metric", "{.metric}"),
     ]);
-}
-
-/// An address that another domain wants on a link. It is never a node address. The id is that domain's choice.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ExtraAddress {
-    pub address: IpNet,
-    pub link: String,
-}
-
-impl Resource for ExtraAddress {
-    const DEFINITION: Definition = Definition::new("network", "ExtraAddresses.net.corten.dev", "ExtraAddress")
-        .columns(&[("Address", "{.address}"), ("Link", "{.link}")]);
 }
 
 /// One per link that runs DHCP, by the link's name.

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::address::{
 };
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteType,
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteType,
 };
 
 use super::PROTOCOL;
@@ -100,7 +100,6 @@ pub fn routes(message: &RouteMessage) -> Vec<ObservedRoute> {
             source: find!(attributes, RouteAttribute::PrefSource).and_then(ip),
             metric: find!(attributes, RouteAttribute::Priority).copied().unwrap_or(0),
             mtu: find!(attributes, RouteAttribute::Metrics).and_then(|all| find!(all, RouteMetric::Mtu)).copied(),
-            gateway_on_link: header.flags.contains(RouteFlags::Onlink),
         },
         ours: header.protocol == RouteProtocol::Other(PROTOCOL),
     };

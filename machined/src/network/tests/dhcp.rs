@@ -104,7 +104,7 @@ fn a_restart_changes_nothing_even_with_the_server_gone() {
         let server = lab.dnsmasq(1, "--dhcp-range=10.0.1.50,10.0.1.50,1h --dhcp-option=26,1400");
         lab.start(None);
         let destination = "10.96.0.0/12".parse().unwrap();
-        lab.store().put("services", ExtraRoute { destination, link: "eth1".into(), metric: 9, gateway: None });
+        lab.store().put("services", ExtraRoute { destination, link: "eth1".into(), metric: 9 });
         lab.until_primary("10.0.1.50");
         lab.until(|| lab.store().get::<RouteStatus>("eth1//10.96.0.0/12/9").is_some());
         let (address, hostname) = (lab.address(), lab.until_hostname(|_| true));

@@ -85,7 +85,7 @@ fn in_a_sandbox_the_provisioners_address_is_used_and_left_alone() {
         assert!(!lab.address().has_default_route);
 
         let destination = "10.96.0.0/12".parse().unwrap();
-        lab.store().put("services", ExtraRoute { destination, link: "eth0".into(), metric: 9, gateway: None });
+        lab.store().put("services", ExtraRoute { destination, link: "eth0".into(), metric: 9 });
         lab.until(|| kernel().contains("10.96.0.0/12 dev eth0"));
         lab.store().remove::<ExtraRoute>("services");
         lab.until(|| !kernel().contains("10.96.0.0/12"));
