@@ -5,22 +5,21 @@ use std::net::IpAddr;
 use corten_config::Network;
 
 use super::ResolverStatus;
-use super::dhcp::Lease;
 use super::dns_name::DnsName;
+use super::offers::Offers;
 
 /// Resolvers ignore any more, and the kubelet warns about them.
 const MOST_NAMESERVERS: usize = 3;
 
-/// `leases` is best first.
-pub fn resolvers(network: &Network, leases: &[&Lease], hostname: &DnsName) -> ResolverStatus {
+pub fn resolvers(network: &Network, offers: &Offers, hostname: &DnsName) -> ResolverStatus {
     let mut servers = network.nameservers.clone();
     if servers.is_empty() {
-        servers.extend(leases.iter().flat_map(|lease| &lease.dns_servers).map(|server| IpAddr::from(*server)));
+        servers.extend(&offers.dns_servers);
     }
     let mut domains = network.search_domains.clone();
     if !network.disable_search_domain {
         if domains.is_empty() {
-            domains.extend(leases.iter().flat_map(|lease| &lease.search_domains).map(DnsName::to_string));
+            domains.extend(offers.search_domains.iter().map(DnsName::to_string));
         }
         domains.extend(hostname.split().1.map(str::to_owned));
     }
@@ -40,7 +39,7 @@ pub fn hosts(network: &Network, primary: Option<IpAddr>, hostname: &DnsName) -> 
     format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n{own}{}", entries.collect::<String>())
 }
 
-fn without_repeats<T: PartialEq>(items: Vec<T>) -> Vec<T> {
+pub fn without_repeats<T: PartialEq>(items: Vec<T>) -> Vec<T> {
     items.into_iter().fold(Vec::new(), |mut kept, item| {
         if !kept.contains(&item) {
             kept.push(item);

@@ -14,6 +14,7 @@ use super::dns_name::DnsName;
 use super::{
     AppliedConfig, DhcpStatus, Host, HostnameStatus, NodeAddress, ResolverStatus, etc_files, since_boot, stored,
 };
+use super::{Dhcp6Status, TimeServerHints, offers};
 use crate::runtime::{Controller, Pass, Wiring};
 
 const IDENTITY_FILE: &str = "node-identity.json";
@@ -43,8 +44,8 @@ impl Controller for Names {
     const NAME: &'static str = "hostname";
 
     fn wire(wiring: &Wiring) {
-        wiring.input::<DhcpStatus>().input::<NodeAddress>();
-        wiring.output::<HostnameStatus>().output::<ResolverStatus>();
+        wiring.input::<DhcpStatus>().input::<Dhcp6Status>().input::<NodeAddress>();
+        wiring.output::<HostnameStatus>().output::<ResolverStatus>().output::<TimeServerHints>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> Result<()> {
@@ -55,11 +56,11 @@ impl Controller for Names {
         };
         let (active, no_config) = (self.config.borrow().clone(), Network::default());
         let network = active.as_ref().map_or(&no_config, |active| &active.config.network);
-        let mut dhcp: Vec<_> = pass.list::<DhcpStatus>().into_iter().map(|(_, status)| status).collect();
-        dhcp.sort_by_key(|status| status.route_metric);
-        let leases: Vec<_> = dhcp.iter().filter_map(|status| status.lease.as_ref()).collect();
-        let may_name: Vec<_> =
-            dhcp.iter().filter(|status| !status.ignore_hostname).map(|status| &status.lease).collect();
+        let offers = offers::gather(pass, &self.host.arguments);
+        pass.put(
+            TimeServerHints::ID,
+            TimeServerHints { servers: etc_files::without_repeats(offers.time_servers.clone()) },
+        );
 
         let explicit = match &network.hostname {
             Hostname::Explicit(name) => Some(DnsName::try_from(name.clone()).map_err(anyhow::Error::msg)?),
@@ -69,15 +70,14 @@ impl Controller for Names {
         let machine_id = self.saved.as_ref().map_or(self.provisional_id, |saved| saved.machine_id);
         let fixed =
             explicit.or_else(|| Some(self.saved.as_ref()?.hostname.clone())).or(self.host.given_hostname.clone());
-        let dhcp_is_heard = may_name.is_empty() || may_name.iter().any(|lease| lease.is_some());
         let wait = match address.primary {
             _ if fixed.is_some() => Duration::ZERO,
-            Some(_) if dhcp_is_heard => Duration::ZERO,
+            Some(_) if !offers.name_may_come => Duration::ZERO,
             Some(_) => LEASE_WAIT,
             None => ADDRESS_WAIT,
         };
         let hostname = fixed
-            .or_else(|| may_name.iter().find_map(|lease| lease.as_ref()?.hostname.clone()))
+            .or_else(|| offers.hostname.clone())
             .or_else(|| generated(machine_id, address.primary.filter(|_| network.hostname == Hostname::FromAddress)))
             .context("the generated hostname is not a DNS name")?;
         let identity = Identity { machine_id, hostname };
@@ -90,7 +90,7 @@ impl Controller for Names {
             pass.failed("saving the hostname", error);
         }
 
-        let resolvers = etc_files::resolvers(network, &leases, &identity.hostname);
+        let resolvers = etc_files::resolvers(network, &offers, &identity.hostname);
         let (hostname, domain) = identity.hostname.split();
         for (file, content) in [
             ("machine-id", format!("{}\n", machine_id.simple())),

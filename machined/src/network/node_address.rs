@@ -1,7 +1,9 @@
 //! Choosing the addresses by which the node is known.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
+use corten_config::AddressOrder;
 use ipnet::IpNet;
 
 use super::NodeAddress;
@@ -18,6 +20,7 @@ pub struct Inputs<'a> {
     /// The links that have a carrier and have only just begun to ask for a lease.
     pub asking: &'a [u32],
     pub previous: Option<IpAddr>,
+    pub order: Option<AddressOrder>,
 }
 
 /// Lower is better: an IPv4 default route, then an IPv6 one, each by metric.
@@ -26,6 +29,8 @@ enum WayOut {
     Ipv4(u32),
     Ipv6(u32),
     None,
+    /// A dummy link or a tunnel without a default route.
+    Aside,
     Loopback,
 }
 
@@ -38,7 +43,7 @@ pub fn choose(inputs: &Inputs) -> NodeAddress {
 
     let best = candidates.first();
     let asking = inputs.settings.iter().filter(|own| inputs.asking.contains(&own.link.index));
-    let mut hopes = asking.filter_map(|own| Some(WayOut::Ipv4(own.dhcp?.route_metric)));
+    let mut hopes = asking.filter_map(|own| Some(WayOut::Ipv4(own.wanted.dhcp.as_ref()?.route_metric)));
     let may_be_outranked = hopes.any(|hope| best.is_some_and(|(way_out, ..)| hope < *way_out));
     let chosen = if may_be_outranked { candidates.iter().find(|(.., ip)| Some(*ip) == inputs.previous) } else { best };
 
@@ -77,6 +82,7 @@ fn rank<'a>(own: &'a LinkSettings, inputs: &Inputs) -> (WayOut, &'a LinkSettings
         Some(route) if route.is_ipv4() => WayOut::Ipv4(route.metric),
         Some(route) => WayOut::Ipv6(route.metric),
         None if own.link.loopback => WayOut::Loopback,
+        None if matches!(own.link.kind.as_deref(), Some("dummy" | "wireguard")) => WayOut::Aside,
         None => WayOut::None,
     };
 
@@ -89,13 +95,22 @@ fn rank<'a>(own: &'a LinkSettings, inputs: &Inputs) -> (WayOut, &'a LinkSettings
         // IPv4 stays oldest first. The kernel lists IPv6 newest first, which would move the choice.
         (ip.is_ipv6(), !is_source, ip.is_ipv6().then_some((!seen.ours, ip)))
     });
+    let subnet = |seen: &ObservedAddress| seen.address.address;
+    match inputs.order {
+        Some(AddressOrder::Lowest) => addresses.sort_by_key(|seen| subnet(seen).addr()),
+        // A subnet ends no later than one that holds it.
+        Some(AddressOrder::MostSpecific) => {
+            addresses.sort_by_key(|seen| {
+                (subnet(seen).broadcast(), Reverse(subnet(seen).prefix_len()), subnet(seen).addr())
+            });
+        }
+        None => {}
+    }
     (way_out, own, addresses.iter().map(|seen| seen.address.address.addr()).collect())
 }
 
 #[cfg(test)]
 mod tests {
-    use corten_config::Network;
-
     use super::*;
     use crate::network::kernel::{Address, Link, ObservedRoute, Route};
     use crate::network::settings::assign;
@@ -112,6 +127,7 @@ mod tests {
             address: Address { link, address: text.trim_start_matches('!').parse().unwrap() },
             ours: !text.starts_with('!'),
             usable: true,
+            priority: 0,
         };
         let route = |&(link, to): &(u32, &str)| ObservedRoute {
             route: Route::on_link(link, to.parse().unwrap(), 1024 + link),
@@ -122,9 +138,9 @@ mod tests {
             addresses: addresses.iter().map(address).collect(),
             routes: defaults.iter().map(route).collect(),
         };
-        let settings = &assign(&Network::default(), &observed.links, true);
+        let settings = &assign(&Default::default(), &observed.links, true);
         let excluded = &["10.96.0.0/12".parse().unwrap()];
-        choose(&Inputs { settings, observed: &observed, excluded, asking, previous: previous.map(ip) })
+        choose(&Inputs { settings, observed: &observed, excluded, asking, previous: previous.map(ip), order: None })
     }
 
     const BOTH: [(u32, &str); 2] = [(0, "10.0.0.2/24"), (1, "10.0.1.2/24")];

@@ -7,18 +7,33 @@ use super::kernel::{Address, Observed, Route};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Desired {
-    pub up: BTreeSet<u32>,
+    pub up: BTreeMap<u32, bool>,
+    pub multicast: BTreeMap<u32, bool>,
     pub mtus: BTreeMap<u32, u32>,
     /// In the order to add them, so that the first in the config is the link's main address.
     pub addresses: Vec<Address>,
+    /// Those that are not 0.
+    pub priorities: BTreeMap<Address, u32>,
     pub routes: BTreeSet<Route>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    SetMtu { link: u32, mtu: u32 },
-    SetUp { link: u32 },
-    AddAddress(Address),
+    SetMtu {
+        link: u32,
+        mtu: u32,
+    },
+    SetUp {
+        link: u32,
+        up: bool,
+    },
+    SetMulticast {
+        link: u32,
+        on: bool,
+    },
+    /// With its priority.
+    AddAddress(Address, u32),
+    SetPriority(Address, u32),
     RemoveAddress(Address),
     AddRoute(Route),
     RemoveRoute(Route),
@@ -27,8 +42,8 @@ pub enum Action {
 impl Action {
     pub fn link(&self) -> u32 {
         match *self {
-            Self::SetMtu { link, .. } | Self::SetUp { link } => link,
-            Self::AddAddress(address) | Self::RemoveAddress(address) => address.link,
+            Self::SetMtu { link, .. } | Self::SetUp { link, .. } | Self::SetMulticast { link, .. } => link,
+            Self::AddAddress(address, _) | Self::SetPriority(address, _) | Self::RemoveAddress(address) => address.link,
             Self::AddRoute(route) | Self::RemoveRoute(route) => route.link,
         }
     }
@@ -42,8 +57,12 @@ impl fmt::Display for Action {
         };
         match self {
             Self::SetMtu { mtu, .. } => write!(f, "setting MTU {mtu}"),
-            Self::SetUp { .. } => write!(f, "bringing the link up"),
-            Self::AddAddress(address) => write!(f, "adding address {}", address.address),
+            Self::SetUp { up, .. } => write!(f, "bringing the link {}", if *up { "up" } else { "down" }),
+            Self::SetMulticast { on, .. } => write!(f, "turning multicast {}", if *on { "on" } else { "off" }),
+            Self::SetPriority(address, priority) => {
+                write!(f, "giving address {} the priority {priority}", address.address)
+            }
+            Self::AddAddress(address, _) => write!(f, "adding address {}", address.address),
             Self::RemoveAddress(address) => write!(f, "removing address {}", address.address),
             Self::AddRoute(route) => write!(f, "adding the {}", text(route)),
             Self::RemoveRoute(route) => write!(f, "removing the {}", text(route)),
@@ -54,12 +73,17 @@ impl fmt::Display for Action {
 /// Only what carries our tag is removed. Something wanted that another program added is left as it is.
 pub fn plan(desired: &Desired, observed: &Observed) -> Vec<Action> {
     let mut actions = Vec::new();
-    for link in &observed.links {
+    // A VLAN is younger than its parent, and needs that to be up and to have room for its MTU.
+    let oldest_first: BTreeMap<_, _> = observed.links.iter().map(|link| (link.index, link)).collect();
+    for link in oldest_first.into_values() {
         if let Some(&mtu) = desired.mtus.get(&link.index).filter(|mtu| **mtu != link.mtu) {
             actions.push(Action::SetMtu { link: link.index, mtu });
         }
-        if desired.up.contains(&link.index) && !link.up {
-            actions.push(Action::SetUp { link: link.index });
+        if let Some(&on) = desired.multicast.get(&link.index).filter(|on| **on != link.multicast) {
+            actions.push(Action::SetMulticast { link: link.index, on });
+        }
+        if let Some(&up) = desired.up.get(&link.index).filter(|up| **up != link.up) {
+            actions.push(Action::SetUp { link: link.index, up });
         }
     }
 
@@ -75,11 +99,22 @@ pub fn plan(desired: &Desired, observed: &Observed) -> Vec<Action> {
         old.address.addr().is_ipv6() && missing.iter().any(|new| new.address.addr() == old.address.addr())
     });
     actions.extend(in_the_way.into_iter().map(Action::RemoveAddress));
-    actions.extend(missing.into_iter().map(Action::AddAddress));
+    let priority = |address: &Address| desired.priorities.get(address).copied().unwrap_or(0);
+    actions.extend(missing.into_iter().map(|address| Action::AddAddress(address, priority(&address))));
+    for seen in observed.addresses.iter().filter(|seen| seen.ours && desired.addresses.contains(&seen.address)) {
+        match (seen.address, priority(&seen.address)) {
+            (_, priority) if priority == seen.priority => {}
+            // IPv6 reads a priority of 0 as "no change".
+            (address, 0) if address.address.addr().is_ipv6() => {
+                actions.extend([Action::RemoveAddress(address), Action::AddAddress(address, 0)]);
+            }
+            (address, priority) => actions.push(Action::SetPriority(address, priority)),
+        }
+    }
     actions.extend(replaced.into_iter().map(Action::RemoveAddress));
 
-    let has_route = |wanted: &&Route| observed.routes.iter().any(|seen| seen.route == **wanted);
-    let mut missing: Vec<_> = desired.routes.iter().filter(|wanted| !has_route(wanted)).copied().collect();
+    let present: BTreeSet<_> = observed.routes.iter().map(|seen| seen.route).collect();
+    let mut missing: Vec<_> = desired.routes.difference(&present).copied().collect();
     // A gateway must be reachable before a route can use it.
     missing.sort_by_key(|route| route.gateway.is_some());
     actions.extend(missing.into_iter().map(Action::AddRoute));
@@ -112,12 +147,14 @@ mod tests {
 
     prop_compose! {
         fn desired()(
-            up in btree_set(1..3_u32, 0..3),
+            up in btree_map(1..3_u32, any::<bool>(), 0..3),
+            multicast in btree_map(1..3_u32, any::<bool>(), 0..3),
+            priorities in btree_map(address(), 1..3_u32, 0..4),
             mtus in btree_map(1..3_u32, 1499..1502_u32, 0..3),
             addresses in btree_set(address(), 0..6),
             routes in btree_set(route(), 0..8),
         ) -> Desired {
-            Desired { up, mtus, addresses: addresses.into_iter().collect(), routes }
+            Desired { up, multicast, priorities, mtus, addresses: addresses.into_iter().collect(), routes }
         }
     }
 
@@ -129,7 +166,7 @@ mod tests {
         ) -> Observed {
             Observed {
                 links: (1..).zip(up).map(|(index, up)| Link { index, up, mtu: 1500, ..Link::default() }).collect(),
-                addresses: addresses.into_iter().map(|(address, ours)| ObservedAddress { address, ours, usable: true }).collect(),
+                addresses: addresses.into_iter().map(|(address, ours)| ObservedAddress { address, ours, priority: 1, usable: true }).collect(),
                 routes: routes.into_iter().map(|(route, ours)| ObservedRoute { route, ours }).collect(),
             }
         }
@@ -140,9 +177,13 @@ mod tests {
             let link = state.links.iter_mut().find(|link| link.index == action.link()).unwrap();
             match action {
                 Action::SetMtu { mtu, .. } => link.mtu = mtu,
-                Action::SetUp { .. } => link.up = true,
-                Action::AddAddress(address) => {
-                    state.addresses.push(ObservedAddress { address, ours: true, usable: true })
+                Action::SetUp { up, .. } => link.up = up,
+                Action::SetMulticast { on, .. } => link.multicast = on,
+                Action::SetPriority(address, priority) => {
+                    state.addresses.iter_mut().find(|seen| seen.address == address).unwrap().priority = priority
+                }
+                Action::AddAddress(address, priority) => {
+                    state.addresses.push(ObservedAddress { address, priority, ours: true, usable: true })
                 }
                 Action::RemoveAddress(address) => state.addresses.retain(|seen| seen.address != address),
                 Action::AddRoute(route) => state.routes.push(ObservedRoute { route, ours: true }),

@@ -2,11 +2,13 @@
 
 use std::net::IpAddr;
 
+use corten_config::MAIN_TABLE;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::dhcp::Lease;
-use super::kernel::{Observed, mac_text};
+use super::dhcp6::Lease6;
+use super::kernel::{Link, Observed, mac_text};
 use crate::runtime::{Definition, Resource, Store};
 
 /// The addresses by which the node is known.
@@ -102,6 +104,36 @@ impl Resource for DhcpStatus {
         .columns(&[("Address", "{.lease.address}"), ("Server", "{.lease.server}"), ("Metric", "{.routeMetric}")]);
 }
 
+/// One per link that runs DHCPv6, by the link's name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Dhcp6Status {
+    pub route_metric: u32,
+    pub ignore_hostname: bool,
+    pub lease: Option<Lease6>,
+}
+
+impl Resource for Dhcp6Status {
+    const DEFINITION: Definition = Definition::new("network", "Dhcp6Statuses.net.corten.dev", "Dhcp6Status")
+        .aliases(&["dhcp6"])
+        .columns(&[("Address", "{.lease.address}"), ("Server", "{.lease.server}")]);
+}
+
+/// The time servers that DHCP and `ip=` suggest, best first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct TimeServerHints {
+    pub servers: Vec<IpAddr>,
+}
+
+impl TimeServerHints {
+    pub const ID: &str = "current";
+}
+
+impl Resource for TimeServerHints {
+    const DEFINITION: Definition = Definition::new("network", "TimeServerHints.net.corten.dev", "TimeServerHint")
+        .columns(&[("Servers", "{.servers}")]);
+}
+
 /// By the link's name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -119,12 +151,21 @@ pub struct LinkStatus {
     pub bus_path: String,
     #[serde(rename = "pciID")]
     pub pci_id: String,
+    /// The other names that the config can use for it.
+    pub aliases: Vec<String>,
+    /// Its bond or bridge.
+    pub master: Option<String>,
+    /// Whether machined made it.
+    pub managed: bool,
+    #[serde(skip)]
+    pub(super) link: Link,
 }
 
 impl Resource for LinkStatus {
     const DEFINITION: Definition =
         Definition::new("network", "LinkStatuses.net.talos.dev", "LinkStatus").aliases(&["link", "links"]).columns(&[
             ("Kind", "{.kind}"),
+            ("Master", "{.master}"),
             ("Hw Addr", "{.hardwareAddr}"),
             ("MTU", "{.mtu}"),
             ("Up", "{.up}"),
@@ -156,6 +197,7 @@ pub struct RouteStatus {
     pub out_link_name: String,
     pub priority: u32,
     pub mtu: Option<u32>,
+    pub table: u32,
     /// Whether machined added it from the config, a lease or an [`ExtraRoute`].
     pub managed: bool,
 }
@@ -185,6 +227,11 @@ pub(super) fn publish_kernel_state(store: &Store, observed: &Observed) {
             driver: link.device.driver.clone(),
             bus_path: link.device.bus_path.clone(),
             pci_id: link.device.pci_id.clone(),
+            aliases: [link.aliases.clone(), link.udev_names()].concat(),
+            master: link.master.and_then(|master| Some(observed.link(master)?.name.clone())),
+            managed: link.ours,
+            // A bridge's options hold timers, which would change the status at each look.
+            link: Link { options: None, ..link.clone() },
         };
         (link.name.clone(), status)
     }));
@@ -203,8 +250,10 @@ pub(super) fn publish_kernel_state(store: &Store, observed: &Observed) {
             out_link_name: link.clone(),
             priority: route.metric,
             mtu: route.mtu,
+            table: route.table,
             managed: seen.ours,
         };
-        Some((format!("{link}/{gateway}/{}/{}", route.destination, route.metric), status))
+        let table = if route.table == MAIN_TABLE { String::new() } else { format!("{}/", route.table) };
+        Some((format!("{table}{link}/{gateway}/{}/{}", route.destination, route.metric), status))
     }));
 }

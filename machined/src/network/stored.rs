@@ -29,6 +29,11 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     read().with_context(|| format!("reading {}", path.display()))
 }
 
+/// For files in `/run`, without which machined can still carry on.
+pub fn load_or_default<T: DeserializeOwned + Default>(path: &Path) -> T {
+    load(path).inspect_err(|error| tracing::warn!("starting afresh: {error:#}")).ok().flatten().unwrap_or_default()
+}
+
 pub fn save(path: &Path, data: &impl Serialize) -> Result<()> {
     corten_node::fs::ensure(path, &serde_json::to_vec(&Versioned { version: VERSION, data })?, 0o600, None)?;
     Ok(())

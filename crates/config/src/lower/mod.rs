@@ -10,6 +10,7 @@ mod firewall;
 mod host;
 mod host_services;
 mod install;
+mod links;
 mod logging;
 mod machine;
 mod manifests;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::Documents;
-use super::network::{device_selector, link_name};
+use super::links::{device_selector, link_name};
 use super::values::address;
 use crate::cursor::Cursor;
 use crate::{Cluster, DEFAULT_KUBE_PRISM_PORT, LinkMatch, MachineType, Network, Traffic, VirtualIp};

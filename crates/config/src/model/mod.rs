@@ -2,11 +2,13 @@
 //!
 //! Defaults are applied and values are checked, so the code that reads this handles no bad input.
 
+mod bond;
 mod cluster;
 mod firewall;
 mod host;
 mod host_services;
 mod image;
+mod link;
 mod logging;
 mod machine;
 mod network;
@@ -17,11 +19,13 @@ mod traffic;
 
 use std::collections::BTreeMap;
 
+pub use bond::*;
 pub use cluster::*;
 pub use firewall::*;
 pub use host::*;
 pub use host_services::*;
 pub use image::*;
+pub use link::*;
 pub use logging::*;
 pub use machine::*;
 pub use network::*;

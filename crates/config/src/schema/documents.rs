@@ -3,9 +3,10 @@
 use super::cluster::CLUSTER;
 use super::machine::{MACHINE, NO_EXTENSIONS, REGISTRY_AUTH, REGISTRY_TLS};
 use super::network::NO_MESH;
-use super::network::{BOND_MODES, BOND_SHARED, CLOUD_VIP, DHCP, LINK, NO_LINK, WIREGUARD_PEER};
+use super::network::{BOND_SHARED, CLOUD_VIP, DHCP, LINK, WIREGUARD_PEER};
 use super::storage::{NO_VOLUME, VOLUME};
 use super::{Field, Kind, Shape, choice, flag, key, number, port, record, records, text, texts};
+use crate::model::{BOND_MODES, MAC_FAILOVERS};
 
 /// Of the documents that Talos does not know.
 pub const CORTEN_API_VERSION: &str = "corten/v1";
@@ -38,18 +39,21 @@ pub static KINDS: &[Kind] = &[
     talos(document!("DHCPv4Config", DHCP)),
     talos(document!("ResolverConfig", RESOLVER)),
     talos(document!("StaticHostConfig", &[text("name"), texts("hostnames")])),
-    talos(document!("DHCPv6Config", DHCP).later()),
+    talos(document!("DHCPv6Config", DHCP)),
     talos(document!("TimeSyncConfig", TIME_SYNC)),
-    talos(
-        document!("LinkAliasConfig", &[text("name"), record!("selector", text("match"))])
-            .later_so("no link gets the name"),
-    ),
-    talos(document!("DummyLinkConfig", LINK, &[text("hardwareAddr")]).later_so(NO_LINK)),
-    talos(document!("BondConfig", LINK, BOND_SHARED, BOND).later_so(NO_LINK)),
-    talos(document!("BridgeConfig", LINK, BRIDGE).later_so(NO_LINK)),
-    talos(document!("VLANConfig", LINK, VLAN).later_so(NO_LINK)),
-    talos(document!("WireguardConfig", LINK, WIREGUARD).later_so(NO_LINK)),
-    talos(document!("EthernetConfig", ETHERNET).later()),
+    talos(document!(
+        "LinkAliasConfig",
+        &[
+            text("name"),
+            record!("selector", text("match").note("A part of CEL, which the page on the network describes."))
+        ]
+    )),
+    talos(document!("DummyLinkConfig", LINK, &[text("hardwareAddr")])),
+    talos(document!("BondConfig", LINK, BOND_SHARED, BOND)),
+    talos(document!("BridgeConfig", LINK, BRIDGE)),
+    talos(document!("VLANConfig", LINK, VLAN)),
+    talos(document!("WireguardConfig", LINK, WIREGUARD)),
+    talos(document!("EthernetConfig", ETHERNET)),
     talos(document!("Layer2VIPConfig", &[text("name"), text("link")]).on_control_planes()),
     talos(document!("HCloudVIPConfig", &[text("name"), text("link"), text("apiToken").secret()]).refused(CLOUD_VIP)),
     talos(document!("NetworkDefaultActionConfig", &[DEFAULT_ACTION])),
@@ -95,7 +99,7 @@ const BOND: &[Field] = &[
     choice("bondMode", BOND_MODES),
     texts("arpIpTargets"),
     texts("nsIp6Targets"),
-    choice("failOverMac", &["none", "active", "follow"]),
+    choice("failOverMac", MAC_FAILOVERS),
     choice("adLACPActive", &["on", "off"]),
     number("resendIGMP"),
     number("tlbLogicalLb"),

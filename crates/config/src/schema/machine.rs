@@ -125,5 +125,6 @@ const FEATURES: Field = record!(
         .note("It is on unless `enabled` is false, on port 7445 by default."),
     record!("hostDNS", flag("enabled"), flag("forwardKubeDNSToHost"), flag("resolveMemberNames")),
     record!("imageCache", flag("localEnabled")).later(),
-    text("nodeAddressSortAlgorithm").later(),
+    text("nodeAddressSortAlgorithm")
+        .note("`v1` or `v2`. It orders the addresses of one link; links rank by their default routes."),
 );

@@ -1,6 +1,9 @@
 //! The keys under `machine.network`, and the groups that network documents share.
 
 use super::{Field, Shape, choice, flag, key, number, port, record, records, text, texts};
+use crate::model::{
+    AGGREGATOR_CHOICES, ARP_QUORUMS, ARP_VALIDATIONS, BOND_MODES, HASH_POLICIES, LACP_RATES, RESELECTIONS,
+};
 
 pub(super) const NO_MESH: &str = "traffic between nodes would not be tunnelled";
 
@@ -24,7 +27,6 @@ pub(super) const NETWORK: Field = record!(
     flag("disableSearchDomain"),
 );
 
-pub(super) const NO_LINK: &str = "the link is not created";
 pub(super) const CLOUD_VIP: &str = "no node calls a cloud's API to move an address; use its load balancer";
 
 const INTERFACES: Field = records!(
@@ -34,10 +36,9 @@ const INTERFACES: Field = records!(
     texts("addresses"),
     text("cidr"),
     ROUTES,
-    BOND.later_so(NO_LINK),
-    record!("bridge", texts("interfaces"), record!("stp", flag("enabled")), record!("vlan", flag("vlanFiltering")))
-        .later_so(NO_LINK),
-    record!("bridgePort", text("master")).later(),
+    BOND,
+    record!("bridge", texts("interfaces"), record!("stp", flag("enabled")), record!("vlan", flag("vlanFiltering"))),
+    record!("bridgePort", text("master")),
     records!(
         "vlans",
         texts("addresses"),
@@ -49,12 +50,11 @@ const INTERFACES: Field = records!(
         VIP,
         DHCP_OPTIONS
     )
-    .merged_by(&["vlanId"])
-    .later_so(NO_LINK),
+    .merged_by(&["vlanId"]),
     number("mtu"),
     flag("dhcp"),
     flag("ignore"),
-    flag("dummy").later_so(NO_LINK),
+    flag("dummy"),
     DHCP_OPTIONS,
     record!(
         "wireguard",
@@ -62,8 +62,7 @@ const INTERFACES: Field = records!(
         port("listenPort"),
         number("firewallMark"),
         key("peers", Shape::List(&Shape::Record(&[WIREGUARD_PEER]))),
-    )
-    .later_so(NO_LINK),
+    ),
     VIP,
 )
 .merged_by(&["interface", "deviceSelector"]);
@@ -82,8 +81,7 @@ const SELECTOR: Shape = Shape::Record(&[&[
 const ROUTES: Field =
     records!("routes", text("network"), text("gateway"), text("source"), number("metric"), number("mtu"));
 
-const DHCP_OPTIONS: Field =
-    record!("dhcpOptions", number("routeMetric"), flag("ipv4"), flag("ipv6").later(), text("duidv6").later());
+const DHCP_OPTIONS: Field = record!("dhcpOptions", number("routeMetric"), flag("ipv4"), flag("ipv6"), text("duidv6"));
 
 const VIP: Field = record!(
     "vip",
@@ -98,14 +96,14 @@ pub(super) const WIREGUARD_PEER: &[Field] =
 
 /// The bond settings that both forms spell alike.
 pub(super) const BOND_SHARED: &[Field] = &[
-    choice("xmitHashPolicy", &["layer2", "layer3+4", "layer2+3", "encap2+3", "encap3+4"]),
-    choice("lacpRate", &["slow", "fast"]),
-    choice("arpValidate", &["none", "active", "backup", "all", "filter", "filter-active", "filter-backup"]),
-    choice("arpAllTargets", &["any", "all"]),
-    choice("primaryReselect", &["always", "better", "failure"]),
-    choice("adSelect", &["stable", "bandwidth", "count"]),
+    choice("xmitHashPolicy", HASH_POLICIES),
+    choice("lacpRate", LACP_RATES),
+    choice("arpValidate", ARP_VALIDATIONS),
+    choice("arpAllTargets", ARP_QUORUMS),
+    choice("primaryReselect", RESELECTIONS),
+    choice("adSelect", AGGREGATOR_CHOICES),
     flag("useCarrier"),
-    number("miimon"),
+    number("miimon").note("100 unless the ARP monitor is on."),
     number("updelay"),
     number("downdelay"),
     number("arpInterval"),
@@ -117,9 +115,6 @@ pub(super) const BOND_SHARED: &[Field] = &[
     number("adActorSysPrio"),
     number("adUserPortKey"),
 ];
-
-pub(super) const BOND_MODES: &[&str] =
-    &["balance-rr", "active-backup", "balance-xor", "broadcast", "802.3ad", "balance-tlb", "balance-alb"];
 
 const BOND: Field = key(
     "bond",
@@ -143,9 +138,9 @@ const BOND: Field = key(
 /// What every document that describes a link has.
 pub(super) const LINK: &[Field] = &[
     text("name"),
-    flag("up").quiet("true").later_so("the link is brought up"),
+    flag("up"),
     number("mtu"),
-    records!("addresses", text("address"), number("routePriority").quiet("0").later()),
+    records!("addresses", text("address"), number("routePriority")),
     records!(
         "routes",
         text("destination"),
@@ -153,15 +148,15 @@ pub(super) const LINK: &[Field] = &[
         text("source"),
         number("metric"),
         number("mtu"),
-        text("table").quiet("main").later_so("the route is not added"),
+        text("table"),
     ),
-    flag("multicast").quiet("true").later(),
+    flag("multicast"),
 ];
 
 pub(super) const DHCP: &[Field] = &[
     text("name"),
     number("routeMetric"),
     flag("ignoreHostname"),
-    choice("clientIdentifier", &["none", "mac", "duid"]).quiet("mac").later_so("the MAC address identifies the client"),
-    text("duidRaw").later(),
+    choice("clientIdentifier", &["none", "mac", "duid"]).note("DHCPv6 must send one, so there `none` means `mac`."),
+    text("duidRaw"),
 ];

@@ -6,6 +6,7 @@ mod files;
 mod host_keys;
 mod host_services;
 mod images;
+mod links;
 mod meaning;
 mod patches;
 mod reference;

@@ -66,7 +66,7 @@ fn both_network_forms_give_the_same_model() {
     assert_eq!((network.nameservers, network.disable_search_domain), (vec![ip("192.168.1.1")], true));
     assert_eq!(network.interfaces[0].addresses, ["192.168.1.10/24".parse().unwrap()]);
     assert_eq!(network.interfaces[0].routes[0].metric, DEFAULT_ROUTE_METRIC);
-    assert_eq!(network.interfaces[1].dhcp, Some(Dhcp { route_metric: 50, ignore_hostname: false }));
+    assert_eq!(network.interfaces[1].dhcp, Some(Dhcp { route_metric: 50, ..Dhcp::default() }));
 }
 
 #[test]
@@ -112,8 +112,7 @@ fn a_key_warns_only_when_it_asks_for_something_that_is_not_done() {
 fn a_route_for_another_table_stays_out_of_the_main_one() {
     let parsed =
         with("{apiVersion: v1alpha1, kind: LinkConfig, name: eth0, routes: [{gateway: 10.0.0.1, table: '100'}]}");
-    assert_eq!(parsed.config.network.interfaces[0].routes, []);
-    assert_eq!(parsed.warnings[0].path, "LinkConfig.routes[0].table");
+    assert_eq!((parsed.config.network.interfaces[0].routes[0].table, parsed.warnings), (100, vec![]));
 }
 
 #[test]

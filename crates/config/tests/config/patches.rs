@@ -25,7 +25,7 @@ cluster:
     assert_eq!(config.machine.cert_sans, ["a", "b"].map(|san| san.parse().unwrap()));
     assert_eq!(config.cluster.pod_subnets, ["10.1.0.0/16".parse().unwrap()]);
     let interfaces = &config.network.interfaces;
-    assert_eq!((interfaces.len(), interfaces[0].mtu, interfaces[0].dhcp), (2, Some(1400), None));
+    assert_eq!((interfaces.len(), interfaces[0].mtu, &interfaces[0].dhcp), (2, Some(1400), &None));
     let plugins = config.control_plane.unwrap().api_server.admission_control;
     assert_eq!(plugins[0].configuration["exemptions"]["namespaces"], serde_json::json!(["kube-system", "storage"]));
 }

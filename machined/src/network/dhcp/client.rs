@@ -3,12 +3,11 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use super::message::{Lease, Mac, Question, Reply, Request};
+use corten_config::Mac;
 
-/// Far below the RFC's four seconds: the first packet on a new link is often lost, and boot waits for this.
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(16);
-const SHORTEST_RENEWAL_RETRY: Duration = Duration::from_secs(10);
+use super::message::{Lease, Question, Reply, Request};
+use crate::network::session::{back_off, half_way_to};
+
 /// How often an offer is requested, or a lease rechecked, before the client gives up on an answer.
 const ATTEMPTS: u32 = 5;
 
@@ -72,11 +71,10 @@ impl Client {
         self.give_up_if_unanswered(now);
         self.follow_lease_timers(now);
         let mut exchange = self.exchange.filter(|exchange| exchange.next_send <= now)?;
-        let half_way_to = |end: u64| (Duration::from_secs(end).saturating_sub(now) / 2).max(SHORTEST_RENEWAL_RETRY);
         let pause = match (exchange.question, &self.lease) {
-            (Question::Renew { .. }, Some(lease)) => half_way_to(lease.rebind_at),
-            (Question::Rebind { .. }, Some(lease)) => half_way_to(lease.expires_at),
-            _ => self.back_off(exchange.attempts),
+            (Question::Renew { .. }, Some(lease)) => half_way_to(lease.rebind_at, now),
+            (Question::Rebind { .. }, Some(lease)) => half_way_to(lease.expires_at, now),
+            _ => back_off(exchange.attempts, &mut self.random),
         };
         exchange.attempts = exchange.attempts.saturating_add(1);
         exchange.last_sent = now;
@@ -109,7 +107,7 @@ impl Client {
             }
             Reply::Nak { server } if may_answer(server) => {
                 self.lease = None;
-                let pause = self.back_off(self.refusals);
+                let pause = back_off(self.refusals, &mut self.random);
                 self.refusals = self.refusals.saturating_add(1);
                 self.ask(Question::Discover, now + pause);
             }
@@ -149,10 +147,5 @@ impl Client {
     fn ask(&mut self, question: Question, at: Duration) {
         let xid = self.random.u32(..);
         self.exchange = Some(Exchange { question, xid, started: at, attempts: 0, last_sent: at, next_send: at });
-    }
-
-    /// The jitter spreads out a rack of machines that were powered on together.
-    fn back_off(&mut self, attempts: u32) -> Duration {
-        FIRST_RETRY.saturating_mul(2_u32.saturating_pow(attempts)).min(LONGEST_RETRY) * self.random.u32(75..=125) / 100
     }
 }

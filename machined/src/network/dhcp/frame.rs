@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::message::Mac;
+use corten_config::Mac;
 
 pub const SERVER_PORT: u16 = 67;
 pub const CLIENT_PORT: u16 = 68;

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use corten_config::{ClientId, Mac};
 use dhcproto::Encodable;
 use dhcproto::error::EncodeResult;
 use dhcproto::v4::borrowed::{self, DhcpOptionIterator};
@@ -11,10 +12,9 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::network::dns_name::DnsName;
+use crate::network::session::{Identity, SHORTEST_LEASE_SECONDS};
 
-pub type Mac = [u8; 6];
-
-const REQUESTED_OPTIONS: [OptionCode; 11] = [
+const REQUESTED_OPTIONS: [OptionCode; 12] = [
     OptionCode::SubnetMask,
     // RFC 3442 wants this one ahead of the router.
     OptionCode::ClasslessStaticRoute,
@@ -24,6 +24,7 @@ const REQUESTED_OPTIONS: [OptionCode; 11] = [
     OptionCode::DomainName,
     OptionCode::InterfaceMtu,
     OptionCode::DomainSearch,
+    OptionCode::NtpServers,
     OptionCode::AddressLeaseTime,
     OptionCode::Renewal,
     OptionCode::Rebinding,
@@ -34,16 +35,7 @@ const PROTOCOL_OPTIONS: [OptionCode; 3] =
 /// Some relays drop anything shorter than a BOOTP message.
 const SHORTEST_MESSAGE: usize = 300;
 const LONGEST_REPLY: u16 = 1500;
-/// A shorter lease would keep the node busy renewing.
-const SHORTEST_LEASE_SECONDS: u32 = 10;
 const SMALLEST_MTU: u16 = 576;
-
-/// How the client presents itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Identity {
-    pub mac: Mac,
-    pub hostname: Option<String>,
-}
 
 /// What a client can ask, with the fields that table 4 of RFC 2131 gives each case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +78,15 @@ impl Request {
         if let Question::Select { server, .. } = self.question {
             options.insert(DhcpOption::ServerIdentifier(server));
         }
-        options.insert(DhcpOption::ClientIdentifier([&[HType::Eth.into()][..], &identity.mac].concat()));
+        let client_id = match &identity.client_id {
+            ClientId::None => None,
+            ClientId::Mac => Some([&[HType::Eth.into()][..], &identity.mac].concat()),
+            // RFC 4361
+            ClientId::Duid(duid) => Some([&[u8::MAX][..], &identity.association(), duid].concat()),
+        };
+        if let Some(client_id) = client_id {
+            options.insert(DhcpOption::ClientIdentifier(client_id));
+        }
         if let Some(hostname) = &identity.hostname {
             options.insert(DhcpOption::Hostname(hostname.clone()));
         }
@@ -106,6 +106,7 @@ pub struct Lease {
     pub routes: Vec<(Ipv4Net, Option<Ipv4Addr>)>,
     pub dns_servers: Vec<Ipv4Addr>,
     pub search_domains: Vec<DnsName>,
+    pub time_servers: Vec<Ipv4Addr>,
     pub hostname: Option<DnsName>,
     pub mtu: Option<u32>,
     /// Seconds after boot, like the next two.
@@ -199,6 +200,7 @@ fn lease(address: Ipv4Addr, server: Ipv4Addr, options: &DhcpOptions, asked_at: D
         routes: routes(address.addr(), options),
         dns_servers: option!(options, DomainNameServer).into_iter().flatten().copied().filter(is_unicast).collect(),
         search_domains: if searched.is_empty() { domains } else { searched },
+        time_servers: option!(options, NtpServers).into_iter().flatten().copied().filter(is_unicast).collect(),
         hostname,
         mtu: option!(options, InterfaceMtu).filter(|mtu| **mtu >= SMALLEST_MTU).map(|mtu| u32::from(*mtu)),
         renew_at: asked_at.as_secs() + renew,

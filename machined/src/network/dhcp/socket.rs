@@ -9,7 +9,8 @@ use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
 
 use super::frame::{self, CLIENT_PORT, ETHERTYPE_IPV4, SERVER_PORT, UDP};
-use super::message::{Identity, Question, Request};
+use super::message::{Question, Request};
+use crate::network::session::Identity;
 
 /// Room for the longest reply that we allow, and for its headers.
 const FRAME_BUFFER: usize = 2048;

@@ -1,13 +1,15 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use corten_config::{ClientId, Mac};
 use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode, OptionCode};
 use dhcproto::{Decodable, Encodable};
 use proptest::prelude::*;
 
 use super::client::Client;
 use super::frame;
-use super::message::{Identity, Lease, Mac, Question, Reply, Request};
+use super::message::{Lease, Question, Reply, Request};
+use crate::network::session::Identity;
 use crate::network::tests::seeded;
 
 const MAC: Mac = [2, 0, 0, 0, 0, 1];
@@ -154,7 +156,9 @@ fn a_lease_is_rechecked_when_the_carrier_returns_and_kept_if_nobody_objects() {
 #[test]
 fn each_request_has_the_fields_that_the_rfc_gives_it() {
     let fields = |question| {
-        let bytes = Request { question, xid: 1, seconds: 0 }.encode(&Identity { mac: MAC, hostname: None }).unwrap();
+        let bytes = Request { question, xid: 1, seconds: 0 }
+            .encode(&Identity { mac: MAC, client_id: ClientId::Mac, hostname: None })
+            .unwrap();
         let message = Message::from_bytes(&bytes).unwrap();
         let has = |code| message.opts().get(code).is_some();
         (message.ciaddr() == ADDRESS, has(OptionCode::RequestedIpAddress), has(OptionCode::ServerIdentifier))

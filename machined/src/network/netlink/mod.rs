@@ -1,9 +1,11 @@
 //! Reads and changes the kernel's network state over rtnetlink.
 
 mod apply;
+mod device;
+pub mod options;
 mod parse;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -14,9 +16,10 @@ use rtnetlink::packet_route::link::LinkMessage;
 use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol};
 use rtnetlink::{Handle, MulticastGroup};
 
-use super::kernel::{Link, Observed};
+use super::kernel::{Link, Observed, ObservedAddress};
 
-/// Marks the addresses and routes that we added, so the kernel itself records what is ours.
+/// Marks the addresses and routes that we added, and is the group of the links that we made.
+/// So the kernel itself records what is ours.
 /// The number has no other user in iproute2's `rt_protos`.
 const PROTOCOL: u8 = 67;
 
@@ -30,6 +33,8 @@ struct Scope {
     veth_uplinks: bool,
     /// The links of the last dump.
     links: Mutex<HashSet<u32>>,
+    /// Its addresses. One with a short lifetime is announced again at each refresh.
+    addresses: Mutex<BTreeSet<ObservedAddress>>,
 }
 
 impl Netlink {
@@ -42,7 +47,7 @@ impl Netlink {
         let (listener, _, mut events) =
             rtnetlink::new_multicast_connection(&[Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route])
                 .context("subscribing to network events")?;
-        let scope = Arc::new(Scope { veth_uplinks, links: Mutex::default() });
+        let scope = Arc::new(Scope { veth_uplinks, links: Mutex::default(), addresses: Mutex::default() });
         let event_scope = Arc::clone(&scope);
         tokio::spawn(requests);
         tokio::spawn(listener);
@@ -60,12 +65,9 @@ impl Netlink {
     pub async fn observe(&self) -> Result<Observed> {
         let links = self.handle.link().get().execute().try_filter_map(|link| future::ok(self.scope.link(&link)));
         let mut links: Vec<Link> = links.try_collect().await.context("listing links")?;
-        links.sort_by_cached_key(|link| {
-            let stem = link.name.trim_end_matches(|letter: char| letter.is_ascii_digit());
-            (stem.to_owned(), link.name.len(), link.name.clone())
-        });
+        links.sort_by_cached_key(Link::order);
         for link in links.iter_mut().filter(|link| link.kind.is_none() && link.physical) {
-            link.device = parse::device(&std::path::Path::new("/sys/class/net").join(&link.name));
+            link.device = device::device("/sys".as_ref(), &link.name);
         }
         *self.scope.links.lock().unwrap_or_else(PoisonError::into_inner) =
             links.iter().map(|link| link.index).collect();
@@ -75,6 +77,8 @@ impl Netlink {
         while let Some(message) = addresses.try_next().await.context("listing addresses")? {
             observed.addresses.extend(parse::address(&message).filter(|seen| self.scope.has(seen.address.link)));
         }
+        *self.scope.addresses.lock().unwrap_or_else(PoisonError::into_inner) =
+            observed.addresses.iter().copied().collect();
         let mut routes = self.handle.route().get(RouteMessage::default()).execute();
         while let Some(message) = routes.try_next().await.context("listing routes")? {
             observed.routes.extend(self.scope.routes(&message));
@@ -111,7 +115,11 @@ impl Scope {
                 self.has(link.header.index)
                     || (u8::from(link.header.interface_family) == 0 && self.link(link).is_some())
             }
-            Message::NewAddress(address) | Message::DelAddress(address) => self.has(address.header.index),
+            Message::NewAddress(address) => {
+                let known = self.addresses.lock().unwrap_or_else(PoisonError::into_inner);
+                self.has(address.header.index) && !parse::address(address).is_some_and(|seen| known.contains(&seen))
+            }
+            Message::DelAddress(address) => self.has(address.header.index),
             Message::NewRoute(route) | Message::DelRoute(route) => !self.routes(route).is_empty(),
             _ => false,
         }

@@ -140,7 +140,7 @@ fn qemus_restricted_user_network_gives_an_address_and_no_way_out() {
              -netdev tap,id=tap,ifname=tap0,script=no,downscript=no \
              -netdev hubport,id=a,hubid=0,netdev=user -netdev hubport,id=b,hubid=0,netdev=tap",
         );
-        let dhcp = Some(Dhcp { route_metric: 1024, ignore_hostname: false });
+        let dhcp = Some(Dhcp::default());
         lab.start(Some(Network { interfaces: vec![Interface { dhcp, ..interface("tap0") }], ..Network::default() }));
         lab.until_primary("10.0.2.15");
         assert!(!lab.address().has_default_route);

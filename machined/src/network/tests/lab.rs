@@ -91,7 +91,15 @@ impl Lab {
         let folder = tempfile::tempdir_in("/run").unwrap();
         let [run, etc, state] = ["run", "etc", "state"].map(|name| folder.path().join(name));
         [&run, &etc, &state].iter().for_each(|path| fs::create_dir(path).unwrap());
-        let host = Host { run, etc, state, veth_uplinks: true, default_dhcp: true, given_hostname: None };
+        let host = Host {
+            run,
+            etc,
+            state,
+            veth_uplinks: true,
+            default_dhcp: true,
+            given_hostname: None,
+            arguments: Default::default(),
+        };
         Self { folder, host, runtime: Runtime::default(), executor: executor() }
     }
 
@@ -114,8 +122,20 @@ impl Lab {
     }
 
     pub fn configure(&self, network: Network) {
-        let config = corten_config::Config { network, ..base_config() };
+        let config = corten_config::Config { network, ..corten_config::parse(base_text().as_bytes()).unwrap().config };
         self.store().put(MachineConfig::ID, MachineConfig { config, documents: Default::default() });
+    }
+
+    /// Takes the network from documents, each given as its kind and keys on one line.
+    pub fn configure_with(&self, documents: &[&str]) {
+        let patch: String =
+            documents.iter().map(|keys| format!("---\n{{apiVersion: v1alpha1, kind: {keys}}}\n")).collect();
+        self.configure(corten_config::parse((base_text() + &patch).as_bytes()).unwrap().config.network);
+    }
+
+    /// Restarts the controllers on the same config.
+    pub fn restart(&mut self) {
+        self.start(MachineConfig::active(self.store()).map(|active| active.config.network.clone()));
     }
 
     pub fn within<T>(&self, work: impl FnOnce() -> T) -> T {
@@ -187,8 +207,8 @@ fn executor() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-fn base_config() -> corten_config::Config {
+fn base_text() -> String {
     let options = GenerateOptions::new("lab", "https://10.0.0.2:6443".parse().unwrap());
     let secrets = SecretsBundle::generate(SystemTime::now()).unwrap();
-    corten_config::parse(corten_config::generate(&options, &secrets, MachineType::Worker).as_bytes()).unwrap().config
+    corten_config::generate(&options, &secrets, MachineType::Worker)
 }

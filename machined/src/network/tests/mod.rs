@@ -1,13 +1,15 @@
 //! Both controllers against a real kernel, dnsmasq and QEMU, and the values that unit tests share.
 
 mod dhcp;
+mod ipv6;
 mod lab;
+mod links;
 mod names;
 mod static_config;
 
 use std::net::IpAddr;
 
-use corten_config::{DEFAULT_ROUTE_METRIC, Interface, LinkMatch, Route};
+use corten_config::{DEFAULT_ROUTE_METRIC, Interface, MAIN_TABLE, Route};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::kernel::Link;
@@ -26,11 +28,17 @@ pub fn ethernet(number: u8) -> Link {
 }
 
 pub fn interface(name: &str) -> Interface {
-    let link = LinkMatch::Name(name.to_owned());
-    Interface { link, addresses: Vec::new(), routes: Vec::new(), mtu: None, dhcp: None, ignore: false }
+    Interface::named(name)
 }
 
 pub fn static_route(destination: &str, gateway: &str) -> Route {
     let destination = destination.parse().unwrap();
-    Route { destination, gateway: Some(ip(gateway)), source: None, metric: DEFAULT_ROUTE_METRIC, mtu: None }
+    Route {
+        destination,
+        gateway: Some(ip(gateway)),
+        source: None,
+        metric: DEFAULT_ROUTE_METRIC,
+        mtu: None,
+        table: MAIN_TABLE,
+    }
 }
