@@ -10,7 +10,7 @@ ONLY ?=
 SEEDS ?= 0..50
 MINUTES ?= 45
 
-PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs gcc gdisk gpg \
+PACKAGES := ca-certificates cryptsetup-bin debian-archive-keyring dnsmasq-base dosfstools e2fsprogs ethtool gcc gdisk gpg \
 	gpg-agent gpgv iproute2 libc6-dev libprotobuf-dev mount nftables openssl ovmf protobuf-compiler \
 	qemu-system-x86
 
@@ -55,6 +55,7 @@ test-system: dist tools
 test-vm: dist s3-server
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) cluster '$(ONLY)'
 	'$(BIN)/qemu-tests' $(SYSTEM) vm '$(ONLY)'
+	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) network '$(ONLY)'
 
 bench: dist s3-server
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) bench-sandbox '$(ONLY)'

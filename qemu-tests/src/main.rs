@@ -97,6 +97,8 @@ const VM: &[Test] = &[
     ("a_wrong_vlan_is_reverted_across_a_power_cut", scenarios::reverting::a_wrong_vlan_is_reverted_across_a_power_cut),
 ];
 
+const NETWORK: &[Test] = &[("stacked_links_carry_traffic", scenarios::links::stacked_links_carry_traffic)];
+
 const BENCH_SANDBOX: &[Test] = &[
     ("ready_one", |env| bench::growth::ready_nodes(env, 1, 0)),
     ("ready_five", |env| bench::growth::ready_nodes(env, 3, 2)),
@@ -142,6 +144,8 @@ enum Suite {
     Install(Filter),
     /// The other QEMU tests
     Vm(Filter),
+    /// The QEMU tests with peers on a switch. Needs root
+    Network(Filter),
     /// The sandbox's benchmarks. Needs root
     BenchSandbox(Filter),
     /// The other benchmarks
@@ -170,7 +174,10 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    if matches!(cli.suite, Suite::Sandbox(_) | Suite::Cluster(_) | Suite::BenchSandbox(_) | Suite::SoakSandbox(_)) {
+    if matches!(
+        cli.suite,
+        Suite::Sandbox(_) | Suite::Network(_) | Suite::Cluster(_) | Suite::BenchSandbox(_) | Suite::SoakSandbox(_)
+    ) {
         harness::host::enter_own_namespaces()?;
     }
     let env = Env::new(&cli.dist, &cli.tools, &cli.scratch)?;
@@ -178,6 +185,7 @@ fn run(cli: Cli) -> Result<()> {
         Suite::Sandbox(filter) => run_each(&env, SANDBOX, &filter),
         Suite::Cluster(filter) => run_each(&env, CLUSTER, &filter),
         Suite::Install(filter) => run_each(&env, INSTALL, &filter),
+        Suite::Network(filter) => run_each(&env, NETWORK, &filter),
         Suite::Vm(filter) => run_each(&env, VM, &filter),
         Suite::BenchSandbox(filter) => run_each(&env, BENCH_SANDBOX, &filter),
         Suite::Bench(filter) => run_each(&env, BENCH, &filter),

@@ -24,6 +24,7 @@ pub struct Request {
     pub isolated: bool,
     pub iso: bool,
     pub host_ports: Vec<u16>,
+    pub qemu_arguments: Vec<String>,
     pub hardware: Hardware,
     /// The folder that holds `corten-vm.raw` and `corten-vm.iso`.
     pub images: PathBuf,
@@ -61,6 +62,7 @@ impl Cluster {
             provisioner: request.provisioner,
             isolated: request.isolated,
             iso: request.iso,
+            qemu_arguments: request.qemu_arguments.clone(),
             host_ports: request.host_ports.clone(),
             hardware: request.hardware,
             subnet,

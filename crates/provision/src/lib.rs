@@ -24,6 +24,7 @@ use anyhow::Result;
 pub use cluster::{Cluster, Request};
 pub use keeper::keep;
 pub use qemu::machine::default_cpus;
+pub use qemu::qmp::tell_qemu;
 pub use qemu::relay::relay;
 pub use record::{Hardware, MAX_NODES, Name, Node, ProvisionerKind, Record, Role};
 

@@ -123,6 +123,9 @@ pub struct Record {
     /// The ports of the host's loopback that virtual machines reach.
     #[serde(default)]
     pub host_ports: Vec<u16>,
+    /// Added to each virtual machine's command line, with `{node}` replaced by its number, from 1.
+    #[serde(default)]
+    pub qemu_arguments: Vec<String>,
     pub hardware: Hardware,
     /// The cluster's network is `10.5.SUBNET.0/24`.
     pub subnet: u8,

@@ -42,6 +42,9 @@ pub struct Args {
     /// Let virtual machines reach this port of the host's loopback, at 10.0.2.100. May be repeated
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..), value_name = "PORT")]
     host_port: Vec<u16>,
+    /// One more argument for each node's QEMU, where {node} is the node's number, from 1. May be repeated
+    #[arg(long, allow_hyphen_values = true, value_name = "ARGUMENT")]
+    qemu_arg: Vec<String>,
     /// Boot the ISO, and install to a blank disk
     #[arg(long)]
     iso: bool,
@@ -116,6 +119,7 @@ fn create(args: &Args, state: &Path) -> Result<Cluster> {
         workers: args.workers,
         isolated: args.isolated,
         iso: args.iso,
+        qemu_arguments: args.qemu_arg.clone(),
         host_ports: args.host_port.clone(),
         hardware: Hardware {
             cpus: args.cpus.unwrap_or_else(corten_provision::default_cpus),

@@ -2,6 +2,7 @@
 
 mod cluster;
 pub mod host;
+mod lan;
 mod node_registry;
 #[allow(dead_code)]
 mod nodes;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 pub use cluster::{Cluster, Node, Provisioner};
+pub use lan::Lan;
 pub use node_registry::NodeRegistry;
 pub use program::Program;
 pub use release_registry::Registry;

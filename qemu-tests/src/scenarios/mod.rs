@@ -15,6 +15,7 @@ pub mod host_kernel;
 pub mod joining;
 pub mod kubernetes;
 pub mod life;
+pub mod links;
 pub mod members;
 pub mod network;
 mod node_checks;

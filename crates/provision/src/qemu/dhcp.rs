@@ -93,6 +93,7 @@ mod tests {
             provisioner: ProvisionerKind::Qemu,
             isolated,
             iso: false,
+            qemu_arguments: Vec::new(),
             host_ports: Vec::new(),
             hardware: Hardware { cpus: 1, memory_mib: 1, disk_gib: 1, extra_disks: 0 },
             subnet: 0,

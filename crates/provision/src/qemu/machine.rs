@@ -122,5 +122,7 @@ pub(crate) fn become_node(cluster: &Cluster, node: &Node) -> Result<()> {
     let forwards = [&forwards[..], &relay::options(&record.host_ports)?].concat();
     qemu.set("-netdev", format!("user,id=management,restrict=on,ipv6=off,{}", forwards.join(",")));
     qemu.set("-device", "virtio-net-pci,netdev=management,romfile=");
+    let number = record.nodes.iter().take_while(|other| other.name != node.name).count() + 1;
+    qemu.0.args(record.qemu_arguments.iter().map(|argument| argument.replace("{node}", &number.to_string())));
     qemu.run()
 }

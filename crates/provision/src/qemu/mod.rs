@@ -6,7 +6,7 @@
 
 mod dhcp;
 pub(crate) mod machine;
-mod qmp;
+pub(crate) mod qmp;
 pub(crate) mod relay;
 pub(crate) mod switch;
 

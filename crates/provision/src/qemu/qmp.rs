@@ -12,16 +12,20 @@ use serde_json::{Value, json};
 
 pub(super) const SOCKET: &str = "qmp.sock";
 
-/// Sends a command to the QEMU that runs in `folder`.
 pub(super) fn execute(folder: &Path, command: &str) -> Result<()> {
+    tell_qemu(folder, command, &json!({}))
+}
+
+/// Sends a command to the QEMU that runs in `folder`.
+pub fn tell_qemu(folder: &Path, command: &str, arguments: &Value) -> Result<()> {
     // A socket's path has at most 107 bytes, and the folder's may be longer.
     let folder = File::open(folder)?;
     let stream =
         UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).context("connecting to QEMU")?;
     stream.set_read_timeout(Some(Duration::from_secs(30)))?;
     let mut lines = BufReader::new(&stream).lines();
-    for command in ["qmp_capabilities", command] {
-        (&stream).write_all(format!("{}\n", json!({ "execute": command })).as_bytes())?;
+    for (command, arguments) in [("qmp_capabilities", &json!({})), (command, arguments)] {
+        (&stream).write_all(format!("{}\n", json!({ "execute": command, "arguments": arguments })).as_bytes())?;
         // The greeting and events come between the replies.
         loop {
             let message: Value = serde_json::from_str(&lines.next().context("QEMU has ended")??)?;

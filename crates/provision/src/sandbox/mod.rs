@@ -52,6 +52,7 @@ impl Provisioner for Sandbox {
     fn check(&self, request: &Request) -> Result<()> {
         ensure!(!request.iso, "a sandbox boots no ISO: --iso needs --provisioner qemu");
         ensure!(request.hardware.extra_disks == 0, "a sandbox has no disks: --extra-disks needs --provisioner qemu");
+        ensure!(request.qemu_arguments.is_empty(), "--qemu-arg needs --provisioner qemu");
         ensure!(request.host_ports.is_empty(), "--host-port needs --provisioner qemu");
         ensure!(nix::unistd::geteuid().is_root(), "the sandbox needs root: use sudo, or --provisioner qemu");
         [IP, NFT, MOUNT].iter().try_for_each(|tool| find_program(tool.0, tool.1).map(drop))?;
