@@ -30,12 +30,10 @@ mod wireguard;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use corten_config::KernelNetwork;
-use corten_node::{cmdline, paths};
-use nix::time::ClockId;
+use corten_node::{cmdline, paths, since_boot};
 use tokio::sync::watch;
 
 pub use resolve::link_name;
@@ -94,9 +92,4 @@ fn spawn_on(runtime: &Runtime, host: Host) {
     runtime.spawn(ethernet::Ethernet::new(&host));
     runtime.spawn(wireguard::Wireguard::default());
     runtime.spawn(links::Links::new(host, applied, names));
-}
-
-/// The clock of leases: it means the same to the next machined, and setting the date does not move it.
-fn since_boot() -> Duration {
-    ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default()
 }

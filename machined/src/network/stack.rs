@@ -151,7 +151,7 @@ fn best_mac(name: &str, entry: &Interface, observed: &Observed) -> Option<Mac> {
     let listed = members.iter().filter_map(|member| observed.named(member.name()?));
     let index = observed.named(name).map(|link| link.index);
     let others = observed.links.iter().filter(|link| link.physical && index.is_some() && link.master == index);
-    let first_member = listed.chain(others).find_map(Link::own_mac);
+    let first_member = listed.chain(others).filter(|link| !link.loopback).find_map(Link::own_mac);
     Some(entry.hardware_addr.or(first_member).unwrap_or_else(|| derived_mac(name, observed)))
 }
 

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::harness::{Env, Lan, Node, expect_text, step};
+use crate::harness::{Env, Lan, Node, PATIENCE, expect_text, retry, step};
 
 const FIRST: &str = r#"
 machine:
@@ -110,6 +110,16 @@ pub fn stacked_links_carry_traffic(env: &Env) -> Result<()> {
             cluster.eventually(|| expect_text(&read(lan, first, "/proc/net/bonding/bond1")?, &["layer2+3"]))?;
             lan.reach(&BEYOND)
         })?;
+        step("the card has its settings, and nothing is left to do", || {
+            retry(PATIENCE / 10, || {
+                for controller in ["network", "wireguard", "ethernet"] {
+                    cluster.osctl_on(second, "get conditions").arg(controller).prints(&["Ready"])?;
+                }
+                cluster
+                    .osctl_on(second, "get ethtool eth2 -o yaml")
+                    .prints(&["rings.rx: 128", "features.tx-tcp-segmentation: 0"])
+            })
+        })?;
         step("removing the documents removes the links", || {
             cluster.osctl_on(second, "apply-config -f").arg(&base).run()?;
             cluster.eventually(|| {
@@ -129,7 +139,7 @@ fn read(lan: &Lan, node: &Node, path: &str) -> Result<String> {
 }
 
 fn expect_working(lan: &Lan) -> Result<()> {
-    let (cluster, second) = (lan.cluster, &lan.cluster.nodes[1]);
+    let cluster = lan.cluster;
     lan.reach(&LEASED)?;
     lan.reach(&BEYOND)?;
     for node in &cluster.nodes {
@@ -140,12 +150,5 @@ fn expect_working(lan: &Lan) -> Result<()> {
         // The kernel changes a few bits at each end of a private key.
         ensure!(!shown.contains("CnMYpX08FsFyUbJm") && !shown.contains("fmJKikt54X+Lg4AO"), "a private key is shown");
     }
-    cluster.eventually(|| {
-        for controller in ["network", "wireguard", "ethernet"] {
-            cluster.osctl_on(second, "get conditions").arg(controller).prints(&["Ready"])?;
-        }
-        cluster
-            .osctl_on(second, "get ethtool eth2 -o yaml")
-            .prints(&["rings.rx: 128", "features.tx-tcp-segmentation: 0"])
-    })
+    Ok(())
 }
