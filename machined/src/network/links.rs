@@ -245,7 +245,7 @@ impl Links {
 
         // A lease that came during this pass is not in the kernel yet, so its link still counts as asking.
         let mut asking = Vec::new();
-        for (link, since) in self.dhcp4.carriers().filter(|(link, _)| !self.memory.leases.contains_key(link)) {
+        for (link, since) in self.dhcp4.hopeful().filter(|(link, _)| !self.memory.leases.contains_key(link)) {
             if let Some(wait) = (since + BETTER_LINK_WAIT).checked_sub(since_boot()) {
                 pass.recheck_in(wait);
                 asking.push(link);

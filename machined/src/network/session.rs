@@ -92,15 +92,19 @@ impl<P: Protocol> Sessions<P> {
         *leases = self.0.iter().filter_map(|(link, session)| Some((*link, session.lease.borrow().clone()?))).collect();
     }
 
-    /// Each link that has a carrier, and since when.
-    pub fn carriers(&self) -> impl Iterator<Item = (u32, Duration)> {
-        self.0.iter().filter_map(|(link, session)| Some((*link, session.input.borrow().carrier?.since)))
+    /// Each link that has a carrier or is about to, and since when.
+    pub fn hopeful(&self) -> impl Iterator<Item = (u32, Duration)> {
+        self.0.iter().filter_map(|(link, session)| {
+            Some((*link, session.input.borrow().carrier.map(|carrier| carrier.since).or(session.made_at)?))
+        })
     }
 }
 
 /// Dropping it stops the client without releasing the lease.
 struct Session<P: Protocol> {
     identity: Identity,
+    /// Set for a link that we made. A new bond or bridge gets its carrier a moment later.
+    made_at: Option<Duration>,
     input: watch::Sender<Input>,
     lease: watch::Receiver<Option<P::Lease>>,
 }
@@ -124,7 +128,7 @@ impl<P: Protocol> Session<P> {
         let client = P::new(link.index, &identity, lease.clone());
         let (leases, lease) = watch::channel(lease);
         tokio::spawn(Task { link: link.name.clone(), identity: identity.clone(), client, leases, waker }.run(inputs));
-        Self { identity, input, lease }
+        Self { identity, made_at: link.ours.then(since_boot), input, lease }
     }
 
     /// `hostname` is told to the server, for its DNS.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use corten_config::{LinkMatch, VirtualIp};
+use corten_config::{VirtualIp, vlan_name};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
@@ -14,7 +14,7 @@ use super::serving::{API_SERVER, Serving};
 use crate::etcd::{self, Term};
 use crate::facts::kubernetes_config;
 use crate::machine_config::MachineConfig;
-use crate::network::{LinkStatus, NodeAddress};
+use crate::network::{LinkStatus, NodeAddress, link_name};
 use crate::runtime::{Controller, Definition, Pass, Resource, Store, Wiring};
 use crate::services::StopGuard;
 
@@ -96,8 +96,8 @@ impl Duty for Holding {
 
 /// The name and the index of its link, if that can carry traffic.
 fn usable_link(store: &Store, wanted: &VirtualIp) -> Option<(String, u32)> {
-    let LinkMatch::Name(parent) = &wanted.link else { return None };
-    let name = wanted.vlan.map_or(parent.clone(), |id| format!("{parent}.{id}"));
+    let parent = link_name(store, &wanted.link)?;
+    let name = wanted.vlan.map_or(parent.clone(), |id| vlan_name(wanted.link.name().unwrap_or(&parent), id));
     let index = store.get::<LinkStatus>(&name).filter(|link| link.link_state)?.index;
     Some((name, index))
 }

@@ -106,7 +106,7 @@ pub fn stacked_links_carry_traffic(env: &Env) -> Result<()> {
         })?;
         step("a changed bond is made anew beneath its VLAN", || {
             env.write("first.yaml", FIRST.replace("layer3+4", "layer2+3"))?;
-            cluster.osctl_on(first, "apply-config --config-patch @first.yaml -f").arg(&base).run()?;
+            cluster.osctl_on(first, "apply-config --config-patch @first.yaml").arg("-f").arg(&base).run()?;
             cluster.eventually(|| expect_text(&read(lan, first, "/proc/net/bonding/bond1")?, &["layer2+3"]))?;
             lan.reach(&BEYOND)
         })?;
@@ -121,7 +121,7 @@ pub fn stacked_links_carry_traffic(env: &Env) -> Result<()> {
             })
         })?;
         step("removing the documents removes the links", || {
-            cluster.osctl_on(second, "apply-config -f").arg(&base).run()?;
+            cluster.osctl_on(second, "apply-config").arg("-f").arg(&base).run()?;
             cluster.eventually(|| {
                 let links = cluster.osctl_on(second, "get links").documents()?;
                 ensure!(

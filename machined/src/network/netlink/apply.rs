@@ -5,15 +5,15 @@ use std::net::IpAddr;
 
 use futures_util::StreamExt;
 use ipnet::IpNet;
-use rtnetlink::LinkUnspec;
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST};
 use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage, AddressProtocol};
-use rtnetlink::packet_route::link::{InfoData, InfoKind, LinkAttribute, LinkFlags, LinkInfo};
+use rtnetlink::packet_route::link::{InfoData, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use rtnetlink::packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType,
 };
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use rtnetlink::{Handle, LinkUnspec};
 
 use super::{Netlink, PROTOCOL};
 use crate::network::kernel::{Address, Route};
@@ -42,7 +42,6 @@ impl Netlink {
             let kind = LinkInfo::Kind(InfoKind::Other(kind.to_owned()));
             LinkAttribute::LinkInfo([kind].into_iter().chain(options.cloned().map(LinkInfo::Data)).collect())
         };
-        let mut flags = 0;
         link.attributes = match &step.change {
             Change::Remove => {
                 // A VLAN goes with its parent.
@@ -53,14 +52,14 @@ impl Netlink {
                     .or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) });
             }
             Change::Make { kind, mac, parent, options } => {
-                flags = NLM_F_CREATE | NLM_F_EXCL;
                 let always = [
                     LinkAttribute::IfName(step.name.clone()),
                     LinkAttribute::Group(PROTOCOL.into()),
                     info(kind, options.as_ref()),
                 ];
                 let mac = mac.map(|mac| LinkAttribute::Address(mac.into()));
-                always.into_iter().chain(mac).chain(parent.map(LinkAttribute::Link)).collect()
+                link.attributes = always.into_iter().chain(mac).chain(parent.map(LinkAttribute::Link)).collect();
+                return make(link).await;
             }
             Change::Join(master) => {
                 // A bond takes only links that are down, and a bridge's port sheds its SLAAC addresses this way.
@@ -72,20 +71,35 @@ impl Netlink {
             Change::SetMac(mac) => vec![LinkAttribute::Address(mac.into())],
             Change::Tune { kind, options } => vec![info(kind, Some(options))],
         };
-        self.request(Message::NewLink(link), flags).await
+        self.request(Message::NewLink(link), 0).await
     }
 
     async fn request(&self, message: Message, flags: u16) -> io::Result<()> {
-        let mut request = NetlinkMessage::from(message);
-        request.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
-        let mut replies = self.handle.clone().request(request).map_err(io::Error::other)?;
-        while let Some(reply) = replies.next().await {
-            if let NetlinkPayload::Error(error) = reply.payload {
-                return Err(error.to_io());
-            }
-        }
-        Ok(())
+        request(self.handle.clone(), message, flags).await
     }
+}
+
+/// The first link of a kind makes the kernel load a module inside the system call, so this has a thread of its own.
+async fn make(link: LinkMessage) -> io::Result<()> {
+    let work = async move {
+        let (connection, handle, _) = rtnetlink::new_connection()?;
+        tokio::spawn(connection);
+        request(handle, Message::NewLink(link), NLM_F_CREATE | NLM_F_EXCL).await
+    };
+    tokio::task::spawn_blocking(|| tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(work))
+        .await?
+}
+
+async fn request(mut handle: Handle, message: Message, flags: u16) -> io::Result<()> {
+    let mut request = NetlinkMessage::from(message);
+    request.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
+    let mut replies = handle.request(request).map_err(io::Error::other)?;
+    while let Some(reply) = replies.next().await {
+        if let NetlinkPayload::Error(error) = reply.payload {
+            return Err(error.to_io());
+        }
+    }
+    Ok(())
 }
 
 fn set_flag(link: u32, flag: LinkFlags, on: bool) -> Message {
