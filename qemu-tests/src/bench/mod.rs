@@ -3,9 +3,9 @@
 pub mod apply;
 pub mod backup;
 pub mod clients;
+pub mod config_keys;
 pub mod failover;
 pub mod growth;
-pub mod config_keys;
 pub mod image;
 pub mod node;
 pub mod routing;

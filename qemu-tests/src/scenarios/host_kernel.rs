@@ -64,7 +64,8 @@ fn settings(cluster: &Cluster) -> Result<()> {
 fn reboot_with(cluster: &Cluster, arguments: &str) -> Result<String> {
     let before = cluster.boot_id()?;
     let patch = format!("machine: {{install: {{extraKernelArgs: [{arguments}]}}}}");
-    cluster.apply_patches(&[&patch])?.words("--mode reboot").run()?;
+    // The arguments must fall back by themselves, without the help of the config's own trial.
+    cluster.apply_patches(&[&patch])?.words("--mode reboot --no-revert").run()?;
     cluster.eventually(|| {
         cluster.osctl("version").within(POLL_LIMIT).run()?;
         ensure!(cluster.boot_id()? != before, "the node has not rebooted");

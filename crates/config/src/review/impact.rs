@@ -1,8 +1,11 @@
 //! What a change to each key does to a running node. A path here covers the keys beneath it.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use super::Review;
+use crate::document::Document;
+use crate::yaml::Node;
 
 /// They decide whether packets reach the API.
 const NETWORK: &[&str] = &[
@@ -79,6 +82,14 @@ const RESTARTS: &[(&str, &[&str])] = &[
     ("cluster.externalCloudProvider.enabled", &[CONTROLLERS, KUBELET]),
 ];
 
+/// Each service's list of mounts, and the key of the host's path. It restarts when a file there changes.
+const MOUNTS: [(&str, &str, &str); 4] = [
+    (API_SERVER, "cluster.apiServer.extraVolumes", "hostPath"),
+    (CONTROLLERS, "cluster.controllerManager.extraVolumes", "hostPath"),
+    (SCHEDULER, "cluster.scheduler.extraVolumes", "hostPath"),
+    (KUBELET, "machine.kubelet.extraMounts", "source"),
+];
+
 fn covers(row: &str, path: &str) -> bool {
     path.strip_prefix(row).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
@@ -112,8 +123,28 @@ impl Review {
     /// The services that would restart, start or stop, on a node that has them all.
     pub fn restarts(&self) -> BTreeSet<&'static str> {
         let rows = self.changed.iter().filter_map(|path| RESTARTS.iter().find(|(row, _)| covers(row, path)));
-        rows.flat_map(|(_, services)| services.iter().copied()).collect()
+        rows.flat_map(|(_, services)| services.iter().copied()).chain(self.readers_of_changed_files()).collect()
     }
+
+    fn readers_of_changed_files(&self) -> Vec<&'static str> {
+        let [old, new] = [&self.old, &self.new].map(|config| items(config, "machine.files"));
+        let is_in = |files: &[Node], file: &Node| files.iter().any(|other| other.to_json() == file.to_json());
+        let changed = old.iter().chain(new).filter(|file| !(is_in(old, file) && is_in(new, file)));
+        let changed: Vec<_> = changed.filter_map(|file| file.get("path")?.text()).collect();
+        let mut folders = vec![("containerd", "/etc/cri/conf.d"), ("containerd", "/etc/ssl")];
+        for (service, list, source) in MOUNTS {
+            let text = |mount: &'_ Node, key| mount.get(key).map(Node::to_json);
+            let moved = items(&self.new, list).iter().filter(|mount| text(mount, source) != text(mount, "destination"));
+            folders.extend(moved.filter_map(|mount| Some((service, mount.get(source)?.text()?))));
+        }
+        folders.retain(|(_, folder)| changed.iter().any(|path| Path::new(path).starts_with(folder)));
+        folders.into_iter().map(|(service, _)| service).collect()
+    }
+}
+
+fn items<'a>(config: &'a [Document], path: &str) -> &'a [Node] {
+    let main = config.iter().find(|document| document.is_main());
+    main.and_then(|main| path.split('.').try_fold(&main.root, Node::get)).map_or(&[], Node::items)
 }
 
 #[cfg(test)]

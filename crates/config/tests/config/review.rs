@@ -60,6 +60,19 @@ fn a_change_names_its_services_and_its_risk() {
 }
 
 #[test]
+fn a_changed_file_names_the_services_that_read_it() {
+    for (path, services) in
+        [("/var/a/b", &["kube-scheduler"][..]), ("/etc/cri/conf.d/a.part", &["containerd"]), ("/var/ab", &[])]
+    {
+        let config = |content: &str| {
+            let volume = "cluster: {scheduler: {extraVolumes: [{hostPath: /var/a, mountPath: /var/a}]}}";
+            format!("{volume}\nmachine: {{files: [{{path: {path}, op: create, content: '{content}'}}]}}")
+        };
+        assert_eq!(Vec::from_iter(review(&config("a = 1"), &config("a = 2")).restarts()), services);
+    }
+}
+
+#[test]
 fn new_addresses_are_found_in_both_forms() {
     let old = "machine: {network: {interfaces: [{interface: a, addresses: [10.0.0.1/24]}]}}";
     let new = "machine: {network: {interfaces: [{interface: a, cidr: 10.0.0.1/16, vlans: [{addresses: [10.0.0.2]}]}]}}
@@ -71,7 +84,8 @@ fn new_addresses_are_found_in_both_forms() {
 
 #[test]
 fn a_refused_key_is_named_unless_the_node_already_has_it() {
-    let volume = |name| format!("---\n{{apiVersion: v1alpha1, kind: UserVolumeConfig, name: {name}, volumeType: directory}}\n");
+    let volume =
+        |name| format!("---\n{{apiVersion: v1alpha1, kind: UserVolumeConfig, name: {name}, volumeType: directory}}\n");
     let refused = |old: &str, new: &str| {
         let errors = review(old, new).check_refused_keys().err().map(|errors| errors.0).unwrap_or_default();
         Vec::from_iter(errors.into_iter().map(|error| error.path))
