@@ -41,7 +41,7 @@ fn text(path: &str, round: Round) -> String {
     };
     let is = |endings: &[&str]| endings.iter().any(|ending| path.ends_with(ending));
     match () {
-        () if is(&[".crt", ".key", "tls.ca", "TLSConfig.ca"]) => format!("YWJ{number}"),
+        () if is(&[".crt", ".cert", ".key", "tls.ca", "TLSConfig.ca"]) => format!("YWJ{number}"),
         () if is(&["Timeout", ".timeout", "Interval", "Lifetime"]) => format!("{number}s"),
         () if is(&["minSize", "maxSize", "partitions.size"]) => format!("{number}GB"),
         () if is(&["diskSelector.size"]) => format!(">= {number}GB"),
@@ -49,7 +49,7 @@ fn text(path: &str, round: Round) -> String {
         () if is(&["Config.hardwareAddr"]) => format!("02:00:00:00:00:0{number}"),
         () if is(&[".ports"]) => format!("{number}000-9000"),
         () if is(&["duidRaw"]) => format!("00:0{number}"),
-        () if is(&["wakeOnLan"]) => ["phy", "magic", "arp"][usize::from(number) - 1].to_owned(),
+        () if is(&["wakeOnLan"]) => ["phy", "magic", "unicast"][usize::from(number) - 1].to_owned(),
         () if is(&[".table"]) => format!("{number}"),
         () if is(&["controlPlane.endpoint", "destinations.endpoint", ".url", "apiUrl"]) => format!("tcp://a{number}:1"),
         () if is(&["Config.peers.endpoint", "AnnouncedEndpoints"]) => format!("192.0.2.{number}:1"),
@@ -57,6 +57,7 @@ fn text(path: &str, round: Round) -> String {
             format!("192.0.{number}.0/24")
         }
         () if is(&[".address", ".gateway", "routes.source", "Targets"]) => format!("192.0.2.{number}"),
+        () if is(&["Config.name"]) => format!("text{number}{}", path.to_lowercase()),
         () => format!("text{number}"),
     }
 }
@@ -82,10 +83,22 @@ fn sample(path: &str, shape: Shape, round: Round) -> Value {
             json!({ "shared": sample(path, *value, round), format!("own{index}"): sample(path, *value, round) })
         }
         Shape::Record(_) => {
-            let entry = |field: &Field| (field.name, sample(&format!("{path}.{}", field.name), field.shape, round));
-            shape.fields().map(entry).collect()
+            let entry = |field: &Field| {
+                let path = format!("{path}.{}", field.name);
+                (!is_left_out(&path, round)).then(|| (field.name, sample(&path, field.shape, round)))
+            };
+            shape.fields().filter_map(entry).collect()
         }
     }
+}
+
+fn is_left_out(path: &str, round: Round) -> bool {
+    let is = |endings: &[&str]| endings.iter().any(|ending| path.ends_with(ending));
+    // talosctl knows these only in the other form.
+    let is_ours = is(&["TLSConfig.clientIdentity.crt", "tls.clientIdentity.cert"])
+        || (path.contains("systemDiskEncryption") && is(&["lockToState", "tpm.options"]));
+    // It fails on a second size, and passes over `accept` after `block`, which osctl does not.
+    is_ours || (round != Round::First && is(&["diskSelector.size", "DefaultActionConfig.ingress"]))
 }
 
 fn has_identity(list: Shape) -> bool {
@@ -110,9 +123,8 @@ fn compare(folder: &Path, patch: &str) {
     fs::write(folder.join("ours.yaml"), run(folder, OSCTL, words)).unwrap();
     fs::write(folder.join("theirs.yaml"), run(folder, "talosctl", words)).unwrap();
     // talosctl writes both out again, so that only their meaning can differ.
-    let [ours, theirs] = ["ours", "theirs"].map(|name| {
-        run(folder, "talosctl", &format!(r#"machineconfig patch {name}.yaml -p {{"version":"v1alpha1"}}"#))
-    });
+    let [ours, theirs] = ["ours", "theirs"]
+        .map(|name| run(folder, "talosctl", &format!(r#"machineconfig patch {name}.yaml -p {{"machine":{{}}}}"#)));
     let diff = corten_config::Review::new(Some(&theirs), &ours).unwrap().diff();
     assert!(diff.is_empty(), "from talosctl's result to osctl's:\n{diff}");
     fs::rename(folder.join("theirs.yaml"), folder.join("config.yaml")).unwrap();
@@ -135,7 +147,10 @@ fn every_key_merges_alike() {
         },
         "cluster": { "apiServer": { "admissionControl": [{ "name": "PodSecurity", "$patch": "delete" }] } },
     });
-    compare(folder, &format!("{main}\n---\napiVersion: v1alpha1\nkind: LinkConfig\nname: text1\n$patch: delete\n"));
+    compare(
+        folder,
+        &format!("{main}\n---\napiVersion: v1alpha1\nkind: LinkConfig\nname: text1linkconfig.name\n$patch: delete\n"),
+    );
 }
 
 #[test]

@@ -95,7 +95,10 @@ fn certificates(cursor: &Cursor) -> Vec<Certificate> {
 
 fn client_identity(cursor: &Cursor) -> Option<Identity> {
     cursor.node()?;
-    let (crt, key) = (cursor.get("crt"), cursor.get("key"));
+    let (crt, key) = (cursor.get(if cursor.get("cert").is_set() { "cert" } else { "crt" }), cursor.get("key"));
+    if cursor.get("cert").is_set() && cursor.get("crt").is_set() {
+        return cursor.refuse("expected only one of `cert` and `crt`");
+    }
     let certificate = pem(crt.required()).and_then(|pem| crt.accept(Certificate::from_pem(pem)));
     let private_key = pem(key.required()).and_then(|pem| key.accept(PrivateKey::from_pem(pem)));
     key.accept(Identity::new(certificate?, private_key?))

@@ -22,6 +22,9 @@ pub(super) fn merge(target: &mut Node, patch: &Node, field: &Field) -> Result<()
                     shape => shape.field(&entry.key).map_or((key("", Shape::Object), true), |field| (*field, false)),
                 };
                 match known.get(&entry.key) {
+                    Some(index) if entry.node.integer() == Some(0) && zero_is_a_value(field.name, child.name) => {
+                        entries[*index].node = entry.node.clone();
+                    }
                     Some(index) => merge(&mut entries[*index].node, &entry.node, &child)?,
                     None if is_user_key || !entry.node.is_null() => entries.push(entry.clone()),
                     None => {}
@@ -53,6 +56,11 @@ fn is_unset(node: &Node, shape: Shape) -> bool {
         Shape::Integer(_) if node.integer() == Some(0) => true,
         _ => node.is_null(),
     }
+}
+
+/// The numbers for which talosctl does tell 0 from a key that was left out.
+fn zero_is_a_value(parent: &str, key: &str) -> bool {
+    ["kubespan", "rings", "channels", "ZswapConfig"].contains(&parent) || (parent == "BondConfig" && key != "mtu")
 }
 
 fn agree_on(key: &str, old: &Node, new: &Node) -> bool {

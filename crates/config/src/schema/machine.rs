@@ -104,7 +104,13 @@ const INSTALL: Field = record!(
 
 const MIRROR: Field = record!("", texts("endpoints"), flag("overridePath"), flag("skipFallback"));
 
-pub(super) const REGISTRY_TLS: &[Field] = &[key_pair("clientIdentity"), text("ca"), flag("insecureSkipVerify")];
+pub(super) const REGISTRY_TLS: &[Field] = &[
+    record!("clientIdentity", text("cert"), text("crt"), text("key").secret())
+        .replaced()
+        .note("talosctl takes only `cert` in a document, and only `crt` under `machine.registries`."),
+    text("ca"),
+    flag("insecureSkipVerify"),
+];
 pub(super) const REGISTRY_AUTH: &[Field] =
     &[text("username"), text("password").secret(), text("auth").secret(), text("identityToken").secret()];
 const REGISTRY: Field =
