@@ -21,8 +21,8 @@ impl Gatekeepers {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push((waker, count));
     }
 
-    /// Returns once each has made two whole passes: the second acts on what the others did in the first.
-    pub async fn settle(&self) {
+    /// Tells whether each made two whole passes in time: the second acts on what the others did in the first.
+    pub async fn settle(&self) -> bool {
         let all = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let one_pass = |(waker, count): (Waker, PassCount)| async move {
             let wanted = count.borrow().next_multiple_of(2) + 2;
@@ -34,6 +34,6 @@ impl Gatekeepers {
                 futures_util::future::join_all(all.clone().into_iter().map(one_pass)).await;
             }
         };
-        let _ = tokio::time::timeout(PATIENCE, passes).await;
+        tokio::time::timeout(PATIENCE, passes).await.is_ok()
     }
 }

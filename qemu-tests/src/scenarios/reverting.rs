@@ -42,21 +42,26 @@ impl Target<'_> {
         expect_text(&newest.to_string(), &[reason])
     }
 
-    fn both_revert(self, patch: &str, evidence: &str) -> Result<()> {
-        self.osctl("patch mc").words(SOON).arg("-p").arg(patch).fails_with(&["was reverted", "no client reached"])?;
-        self.talosctl("patch mc").words(SOON).arg("-p").arg(patch).run()?;
+    fn both_revert(self, patches: &[impl AsRef<str>], evidence: &str) -> Result<()> {
+        patch(self.osctl(""), patches).words(SOON).fails_with(&["was reverted", "no client reached"])?;
+        patch(self.talosctl(""), patches).words(SOON).run()?;
         self.ends("reverted", evidence)
     }
 }
 
-fn moved_to(address: &str) -> String {
-    let link = "apiVersion: v1alpha1\nkind: LinkConfig\nname: eth0\n";
-    format!("{link}addresses: {{$patch: delete}}\n---\n{link}addresses: [{{address: {address}/24}}]\n")
+/// Two patches: one takes the link's document away, and the other gives it this address alone.
+fn moved_to(address: &str) -> [String; 2] {
+    ["$patch: delete".to_owned(), format!("addresses: [{{address: {address}/24}}]")]
+        .map(|keys| format!("apiVersion: v1alpha1\nkind: LinkConfig\nname: eth0\n{keys}\n"))
+}
+
+fn patch(client: Program, patches: &[impl AsRef<str>]) -> Program {
+    patches.iter().fold(client.words("patch mc"), |client, patch| client.arg("-p").arg(patch.as_ref()))
 }
 
 /// Gives the node's address to its config, so that a config can take it away.
 fn hand_over_address(target: Target, node: &Node) -> Result<()> {
-    target.osctl("patch mc -p").arg(moved_to(&node.cluster_address).split_once("---\n").unwrap_or_default().1).run()?;
+    patch(target.osctl(""), &moved_to(&node.cluster_address)[1..]).run()?;
     inside(node, || Program::new("ip").words(&format!("address del {}/24 dev eth0", node.cluster_address)).run())?;
     target.cluster.eventually(|| target.osctl("get addresses -o yaml").prints(&["managed: true"]))
 }
@@ -77,7 +82,7 @@ pub fn a_config_that_cuts_off_the_api_is_reverted(env: &Env) -> Result<()> {
             hand_over_address(target, node)
         })?;
         step("a wrong address", || target.both_revert(&moved_to("10.99.0.2"), "answered before it"))?;
-        step("a firewall that blocks the API", || target.both_revert(BLOCK_ALL, "firewall drops port 50000"))?;
+        step("a firewall that blocks the API", || target.both_revert(&[BLOCK_ALL], "firewall drops port 50000"))?;
         step("across a restart of machined", || {
             target.talosctl("patch mc --timeout 2s -p").arg(BLOCK_ALL).run()?;
             cluster.sandbox_kill_machined()?;
@@ -86,9 +91,9 @@ pub fn a_config_that_cuts_off_the_api_is_reverted(env: &Env) -> Result<()> {
         step("a correct renumbering stays", || {
             let [second, third] =
                 [200, 201].map(|host| format!("{}.{host}", address.rsplit_once('.').unwrap_or_default().0));
-            let account = target.osctl("patch mc -p").arg(moved_to(&second)).succeed()?.stderr;
+            let account = patch(target.osctl(""), &moved_to(&second)).succeed()?.stderr;
             expect_text(&account, &[&format!("confirmed at the new address {second}")])?;
-            Target { cluster, endpoint: &second, node: &second }.talosctl("patch mc -p").arg(moved_to(&third)).run()?;
+            patch(Target { cluster, endpoint: &second, node: &second }.talosctl(""), &moved_to(&third)).run()?;
             // In silence: only the node's own disk is watched.
             let trial = cluster.sandbox_root()?.join("system/state/config-trial.v1.json");
             cluster.eventually(|| (!trial.exists()).then_some(()).ok_or(anyhow::anyhow!("it is still on trial")))?;
@@ -104,11 +109,11 @@ pub fn a_config_from_another_node_is_confirmed_or_reverted(env: &Env) -> Result<
         let target = Target { cluster, endpoint, node: &node.cluster_address };
         step("a harmless change is confirmed", || hand_over_address(target, node))?;
         step("a firewall is reverted, though the old connection works", || {
-            target.both_revert(BLOCK_ALL, &format!("port 50000 from {}", cluster.node().cluster_address))
+            target.both_revert(&[BLOCK_ALL], &format!("port 50000 from {}", cluster.node().cluster_address))
         })?;
         step("a correct renumbering stays", || {
             let moved = format!("{}.200", endpoint.rsplit_once('.').unwrap_or_default().0);
-            target.osctl("patch mc -p").arg(moved_to(&moved)).run()?;
+            patch(target.osctl(""), &moved_to(&moved)).run()?;
             Target { node: &moved, ..target }.ends("applied", "a client reached")
         })
     })

@@ -103,10 +103,13 @@ impl Applier {
         let applier = self.clone();
         tokio::spawn(async move {
             let (store, id) = (&applier.store, &trial.id);
-            applier.gatekeepers.settle().await;
-            ConfigTrial::update(store, id, |trial| trial.in_effect_since = Some(since_boot()));
+            let mut is_in_effect = false;
             while ConfigTrial::named(store, id).is_some() {
-                let evidence = applier.gather(&trial.judge).await;
+                if !is_in_effect && applier.gatekeepers.settle().await {
+                    is_in_effect = true;
+                    ConfigTrial::update(store, id, |trial| trial.in_effect_since = Some(since_boot()));
+                }
+                let evidence = if is_in_effect { applier.gather(&trial.judge).await } else { Evidence::NotGathered };
                 let turn = applier.one_at_a_time.lock().await;
                 let judged = applier.judge(id, evidence).await;
                 drop(turn);
