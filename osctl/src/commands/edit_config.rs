@@ -42,7 +42,7 @@ pub async fn patch(options: &Options, mut args: PatchArgs) -> Result<()> {
     let edit = |text: &str| {
         let patched = corten_config::patch(text.as_bytes(), &patches).context("its config cannot be patched")?;
         // A patch that changes nothing need not cost the config its comments.
-        Ok(if Review::new(Some(text), &patched)?.diff().is_empty() { text.to_owned() } else { patched })
+        Ok(if Review::new(Some(text), &patched)?.changes_nothing() { text.to_owned() } else { patched })
     };
     let outcome = on_each(&nodes, async |node| {
         let progress = Progress::new(&node.name);

@@ -57,7 +57,9 @@ fn redact(node: &mut Node, shape: Shape, place: &str, is_secret: bool, cover: &m
         }
         Value::List(items) => items.iter_mut().for_each(|item| redact(item, inner, place, is_secret, cover)),
         Value::Map(entries) => {
-            // Clients write keys in their own order, which is no change.
+            // Clients write keys in their own order, and add or drop empty lists, which is no change.
+            let is_empty_list = |node: &Node| matches!(&node.value, Value::List(items) if items.is_empty());
+            entries.retain(|entry| shape.field(&entry.key).is_none() || !is_empty_list(&entry.node));
             let rank = |key: &str| shape.fields().position(|field| field.name == key);
             entries.sort_by_cached_key(|entry| (rank(&entry.key), entry.key.clone()));
             for entry in entries {

@@ -38,6 +38,10 @@ impl Review {
         Ok(Self { changed: changed.map(|(path, _)| path.clone()).collect(), old, new })
     }
 
+    pub fn changes_nothing(&self) -> bool {
+        self.changed.is_empty()
+    }
+
     /// The keys that a node refuses. One that it already runs with, from a release that only warned, may stay.
     pub fn check_refused_keys(&self) -> Result<(), Errors> {
         let (report, mut known) = (Report::default(), Vec::new());
