@@ -10,11 +10,11 @@ use super::ledger::{Entry, Ledger};
 use super::member::{self, Member, Members};
 use super::reach::{Caller, control_plane_addresses};
 use super::{Refused, stored};
+use crate::etcd::Follower;
 use crate::lifecycle::PowerOperation;
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Pass, Store, Wiring};
 use crate::services::ServiceStatus;
-use crate::task::OwnedTask;
 
 const RETRY: Duration = Duration::from_secs(3);
 
@@ -50,36 +50,19 @@ async fn ask_others(store: &Store, config: &Config) -> Result<Members> {
 
 #[derive(Default)]
 pub struct ControlPlaneMembers {
-    /// The ledger, with the task that tells of changes to it.
-    following: Option<(Ledger, OwnedTask)>,
+    follower: Follower,
     has_entered: bool,
 }
 
 impl ControlPlaneMembers {
-    async fn follow(&mut self, pass: &Pass, own: &Member) -> Result<Members> {
-        let (ledger, watch) = match self.following.take().filter(|(_, watch)| !watch.is_finished()) {
-            Some(following) => following,
-            None => {
-                let (ledger, waker) = (Ledger::open(pass).await?, pass.waker());
-                let watch = match &ledger {
-                    Ledger::Etcd(client) => Some(client.watch(&format!("{}/", Member::TABLE)).await?),
-                    Ledger::Local => None,
-                };
-                let task = OwnedTask::spawn(async move {
-                    let Some(mut watch) = watch else { return };
-                    while watch.changed().await.is_ok() {
-                        waker.wake();
-                    }
-                    waker.wake();
-                });
-                (ledger, task)
-            }
+    async fn follow(&mut self, pass: &mut Pass, config: &Config, own: &Member) -> Result<Members> {
+        let ledger = match config.kubernetes_enabled {
+            true => Ledger::Etcd(self.follower.client(pass, &format!("{}/", Member::TABLE)).await?.into()),
+            false => Ledger::Local,
         };
         let may_take_name = !self.has_entered;
         let members = ledger.update(|members| enter(members, own, may_take_name).map(|()| members.clone())).await;
-        if members.as_ref().err().is_none_or(|error| error.is::<Refused>()) {
-            (self.following, self.has_entered) = (Some((ledger, watch)), true);
-        }
+        self.has_entered |= members.is_ok();
         members
     }
 }
@@ -103,9 +86,9 @@ impl Controller for ControlPlaneMembers {
 
         pass.recheck_in(if Ledger::is_open(pass) { Duration::MAX } else { RETRY });
         let members = if Ledger::is_open(pass) {
-            self.follow(pass, &own).await
+            self.follow(pass, &active.config, &own).await
         } else {
-            self.following = None;
+            self.follower = Follower::default();
             // Cancel safety: both only read.
             tokio::select! {
                 members = ask_others(pass, &active.config) => members.map_err(|error| anyhow::anyhow!("{error:#}")),

@@ -196,7 +196,9 @@ impl Controller for Steward {
         }
         match step {
             // Its own member is down, so no watch would tell this node that it has been removed.
-            Step::Nothing if membership.as_ref().and_then(|it| it.ids).is_some_and(|ids| ids.member != view.seen_by) => {
+            Step::Nothing
+                if membership.as_ref().and_then(|it| it.ids).is_some_and(|ids| ids.member != view.seen_by) =>
+            {
                 pass.waiting("this node's etcd to be in sync with the others");
                 self.retry_soon(pass);
                 return Ok(());

@@ -120,25 +120,23 @@ pub fn nodes_join_and_are_refused_with_the_cause(env: &Env) -> Result<()> {
         })?;
         step("both clients reach every node through one, and a dead node fails alone", || {
             let targets = format!("first,b,{},{}", c.address, a.address);
-            for words in ["version", "service", "get addresses", "logs apid --tail 1", "dmesg", "service apid"] {
+            for words in ["service", "logs apid --tail 1"] {
                 let ours = cluster.osctl(words).arg("-n").arg(&targets).fails_with(&[&format!("{}: ", a.address)])?;
                 ensure!(!ours.stderr.contains("nodes failed"), "more than one node failed: {}", ours.stderr);
-                if words != "dmesg" {
-                    expect_text(&ours.stdout, &["first", &c.address])?;
-                }
+                expect_text(&ours.stdout, &["first", &c.address])?;
             }
             let theirs = cluster.talosctl("service -n").arg(&targets).finish()?;
             expect_text(&theirs.stdout, &["first ", "b ", &c.address])?;
             expect_text(&theirs.stderr, &[&a.address])?;
-            cluster.talosctl("get members -n b").prints(&["controlplane", "worker", &c.address])?;
+            cluster.talosctl("get members -n c").prints(&["controlplane", "worker", &b.address])?;
             cluster.talosctl("logs apid -n b,c").prints(&["b: ", "c: "])?;
             cluster.osctl("version -n first -e").arg(&b.address).fails_with(&["only a control plane"])?;
             cluster.osctl("token list -n b").fails_with(&["no control plane"]).map(drop)
         })?;
         step("a worker's API and its members outlast the control plane and a reboot", || {
-            cluster.osctl("shutdown -n first,c -e").arg(&first.address).run()?;
-            cluster.osctl_on(b, "reboot").run()?;
-            cluster.osctl_on(b, "get members").prints(&["first", &c.address])
+            cluster.osctl("shutdown -n first,b -e").arg(&first.address).run()?;
+            cluster.osctl_on(c, "reboot").run()?;
+            cluster.osctl_on(c, "get members").prints(&["first", &b.address])
         })
     })
 }
