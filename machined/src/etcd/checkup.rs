@@ -26,7 +26,6 @@ pub async fn faults(store: &Store, node: &ControlPlaneFacts) -> anyhow::Result<V
     let survey = Survey::new(node)?;
     let view = survey.ask_local().await.map_err(|silence| anyhow!("this node {silence}"))?.view;
     let mut control_planes = store.list::<crate::cluster::Member>();
-    let are_known = !control_planes.is_empty();
     control_planes.retain(|(name, other)| other.is_control_plane() && *name != node.name);
     let mut faults = Vec::new();
     let outcomes = join_all(view.members.iter().map(|member| check(&survey, &view, member))).await;
@@ -35,8 +34,8 @@ pub async fn faults(store: &Store, node: &ControlPlaneFacts) -> anyhow::Result<V
         let owner = control_planes.iter().position(|(name, other)| {
             *name == member.name || member.address().is_some_and(|address| other.addresses.contains(&address))
         });
-        if owner.map(|index| control_planes.swap_remove(index)).is_none() && member.id != view.seen_by && are_known {
-            faults.push(format!("{member}: it belongs to no control plane; `osctl etcd remove-member` removes it"));
+        if owner.map(|index| control_planes.swap_remove(index)).is_none() && member.id != view.seen_by {
+            faults.push(format!("{member}: no control plane is known to run it; if its node is gone, `osctl etcd remove-member` removes it"));
         }
         faults.extend(outcome.err().map(|error| format!("{member}: {error:#}")));
     }
