@@ -44,7 +44,8 @@ fn start_old(cluster: &Cluster) -> Result<()> {
 pub fn kubernetes_is_upgraded_node_by_node(env: &Env) -> Result<()> {
     env.with_cluster(Provisioner::Sandbox, "--controlplanes 2 --workers 1 --vip --skip-config", |cluster| {
         step("the old version runs", || start_old(cluster))?;
-        let upgrade = || cluster.osctl(&format!("upgrade-k8s --timeout 5m --to {NEW}"));
+        let all = Vec::from_iter(cluster.nodes.iter().map(|node| node.cluster_address.as_str())).join(",");
+        let upgrade = || cluster.osctl(&format!("upgrade-k8s --timeout 5m --to {NEW} -n {all}"));
         step("no API server restarts while another is away", || {
             let second = &cluster.nodes[1];
             cluster.osctl_on(second, "service kube-apiserver stop").run()?;
