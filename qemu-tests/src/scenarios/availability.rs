@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::network::inside;
 use super::pod_network;
-use crate::harness::{Cluster, Env, Node, Program, Provisioner, Writer, step};
+use crate::harness::{Cluster, Env, Node, Program, Provisioner, Writer, expect_text, step};
 
 pub const FLAGS: &str = "--controlplanes 3 --workers 2 --vip";
 const IPV6_VIP: &str = "fd00:5::253";
@@ -117,9 +117,12 @@ fn stop_api_server(cluster: &Cluster, node: &Node) -> Result<()> {
 }
 
 fn an_ipv6_address_moves(cluster: &Cluster) -> Result<()> {
-    Program::new("ip").words(&format!("route add {IPV6_VIP} dev {}", cluster.id)).run()?;
-    let answers =
-        || cluster.kubectl(&format!("--server https://[{IPV6_VIP}]:6443 --request-timeout 5s get nodes")).run();
+    // The host takes no neighbour advertisement from an isolated cluster, so a worker is the client.
+    let client = cluster.workers()[0];
+    let ip = |words: &str| inside(client, || Program::new("ip").words(words).run());
+    ip(&format!("route add {IPV6_VIP} dev eth0"))?;
+    let words = format!("--server https://[{IPV6_VIP}]:6443 --request-timeout 5s get nodes");
+    let answers = || inside(client, || cluster.kubectl(&words).run());
     cluster.eventually(answers)?;
     let holder = next_holder(cluster, IPV6_VIP, None)?;
     stop_api_server(cluster, &holder)?;
@@ -129,7 +132,7 @@ fn an_ipv6_address_moves(cluster: &Cluster) -> Result<()> {
     let mac = inside(&next, || Program::new("ip").words("-brief link show eth0").run())?;
     let mac = mac.split_whitespace().nth(2).context("eth0 has no address")?;
     // Nothing has been sent to it since, so only the announcement can have changed this.
-    cluster.eventually(|| Program::new("ip").words("neighbour show").arg(IPV6_VIP).prints(&[mac]))?;
+    cluster.eventually(|| expect_text(&ip(&format!("neighbour show {IPV6_VIP}"))?, &[mac]))?;
     cluster.eventually(answers)?;
     cluster.osctl_on(&holder, "service kube-apiserver start").run().map(drop)
 }
