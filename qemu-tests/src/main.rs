@@ -105,6 +105,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("ready_thirty", |env| bench::growth::ready_nodes(env, 3, 27)),
     ("node", |env| bench::node::run(env, Sandbox)),
     ("apply", bench::apply::run),
+    ("links", bench::links::run),
     ("backup", bench::backup::run),
     ("failover", bench::failover::run),
     ("config_keys", bench::config_keys::run),

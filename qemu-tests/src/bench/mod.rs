@@ -7,6 +7,7 @@ pub mod config_keys;
 pub mod failover;
 pub mod growth;
 pub mod image;
+pub mod links;
 pub mod node;
 pub mod routing;
 pub mod upgrade;

@@ -47,6 +47,15 @@ const SECOND: [&str; 10] = [
     "EthernetConfig, name: uplink, rings: {rx: 128}, features: {tx-tcp-segmentation: false}",
 ];
 
+/// Every option of bonds, each in a mode that has it. They go onto dummy links of the second node.
+const BONDS: [&str; 4] = [
+    "bondMode: active-backup, arpInterval: 900, arpIpTargets: [10.82.0.1], nsIp6Targets: ['fd82::1'], arpValidate: filter-backup, \
+     arpAllTargets: all, missedMax: 3, failOverMac: follow, primaryReselect: failure, numPeerNotif: 4",
+    "bondMode: balance-rr, packetsPerSlave: 5, miimon: 300, downdelay: 700, peerNotifDelay: 600, useCarrier: true, allSlavesActive: 1",
+    "bondMode: balance-tlb, tlbLogicalLb: 0, lpInterval: 6, xmitHashPolicy: encap3+4, hardwareAddr: '02:77:00:00:00:77'",
+    "bondMode: 802.3ad, adSelect: count, adUserPortKey: 9, adActorSysPrio: 8, adLACPActive: 'off'",
+];
+
 /// The second node's addresses on the VLAN and behind the tunnel, which the test reaches only through the first.
 const BEYOND: [&str; 2] = ["10.78.0.2", "10.80.0.2"];
 /// From DHCPv4, DHCPv6 and SLAAC. They depend on the hardware addresses of the bond and the bridge.
@@ -55,7 +64,7 @@ const LEASED: [&str; 6] =
 
 pub fn stacked_links_carry_traffic(env: &Env) -> Result<()> {
     env.write("first.yaml", FIRST)?;
-    env.write("second.yaml", SECOND.map(|keys| format!("---\n{{apiVersion: v1alpha1, kind: {keys}}}\n")).concat())?;
+    env.write("second.yaml", SECOND.map(document).concat())?;
     env.with_lan(|lan| {
         let cluster = lan.cluster;
         let (first, second, base) = (&cluster.nodes[0], &cluster.nodes[1], cluster.file("controlplane.yaml"));
@@ -120,6 +129,7 @@ pub fn stacked_links_carry_traffic(env: &Env) -> Result<()> {
                     .prints(&["rings.rx: 128", "features.tx-tcp-segmentation: 0"])
             })
         })?;
+        step("the kernel takes the rarer options as they are", || rarer_options(lan))?;
         step("removing the documents removes the links", || {
             cluster.osctl_on(second, "apply-config").arg("-f").arg(&base).run()?;
             cluster.eventually(|| {
@@ -132,6 +142,47 @@ pub fn stacked_links_carry_traffic(env: &Env) -> Result<()> {
             })
         })
     })
+}
+
+fn document(keys: &str) -> String {
+    format!("---\n{{apiVersion: v1alpha1, kind: {keys}}}\n")
+}
+
+fn rarer_options(lan: &Lan) -> Result<()> {
+    let (cluster, second) = (lan.cluster, &lan.cluster.nodes[1]);
+    let mut patch = cluster.env.read("second.yaml")?;
+    for (number, options) in BONDS.iter().enumerate() {
+        patch += &document(&format!("DummyLinkConfig, name: member{number}"));
+        patch += &document(&format!("BondConfig, name: rare{number}, links: [member{number}], {options}"));
+    }
+    patch += &document("VLANConfig, name: outer, parent: bond1, vlanID: 7, vlanMode: 802.1ad");
+    let key = format!("{}=", "Q".repeat(43));
+    patch += &document(&format!(
+        "WireguardConfig, name: wg1, privateKey: '{key}', firewallMark: 5, \
+         peers: [{{publicKey: '{key}', presharedKey: '{key}', persistentKeepaliveInterval: 1m, allowedIPs: ['fd83::/64']}}]"
+    ));
+    cluster.env.write("rare.yaml", patch)?;
+    cluster
+        .osctl_on(second, "apply-config --config-patch @rare.yaml")
+        .arg("-f")
+        .arg(cluster.file("controlplane.yaml"))
+        .run()?;
+    let shown = [
+        ("/proc/net/bonding/rare0", ["member0", "10.82.0.1", "fail_over_mac follow"]),
+        ("/proc/net/bonding/rare1", ["member1", "Down Delay (ms): 600", "Peer Notification Delay (ms): 600"]),
+        ("/proc/net/bonding/rare2", ["member2", "transmit load balancing", "encap3+4"]),
+        ("/proc/net/bonding/rare3", ["member3", "LACP active: off", "System priority: 8"]),
+        ("/proc/net/vlan/config", ["outer", "storage", "bond1"]),
+    ];
+    retry(PATIENCE / 10, || {
+        shown.iter().try_for_each(|(file, parts)| expect_text(&read(lan, second, file)?, parts))?;
+        cluster.osctl_on(second, "get wireguard wg1 -o yaml").prints(&["fd83::/64"])?;
+        cluster.osctl_on(second, "get conditions network").prints(&["Ready"])
+    })?;
+    // An option that the kernel stored in another form would be set again at each pass.
+    let log = cluster.osctl_on(second, "logs machined").run()?;
+    ensure!(!log.contains("setting the bond's options") && log.matches("wg1: updated").count() == 1, "{log}");
+    Ok(())
 }
 
 fn read(lan: &Lan, node: &Node, path: &str) -> Result<String> {
