@@ -7,10 +7,11 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::json;
 
+use crate::check::LIBRARIES;
 use crate::output::Output;
 use crate::root::oci::Image;
 use crate::sources::{Sources, Unpacked};
-use crate::spec::Spec;
+use crate::spec::{Origin, Spec};
 use crate::tools::run;
 use crate::tree::{Content, Node, Tree};
 
@@ -21,7 +22,7 @@ const REGISTRY: &str = "docker-registry";
 /// Each program and its package. etcd is a minor version behind the image's.
 const PROGRAMS: [(&str, &str); 3] = [("etcd", "etcd"), ("talosctl", "talosctl"), ("kubectl", "kubernetes-client")];
 
-/// With `kubernetes`, the version that `spec` pins, it adds a registry and an image of each component.
+/// With `kubernetes`, the version that `spec` pins, it adds a time server, a registry and an image of each component.
 /// With `s3` it adds an S3 server.
 pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, s3: bool, out: &Path) -> Result<()> {
     let output = Output::open(out)?;
@@ -47,8 +48,8 @@ pub fn write(spec: &Spec, sources: &Sources, kubernetes: Option<&str>, s3: bool,
 fn registry_and_images(spec: &Spec, sources: &Sources, version: &str, folder: &Path) -> Result<Vec<String>> {
     let unpacked = sources.fetch(&spec.packages, &[&spec.packages.registry_tests], None)?;
     fs::copy(unpacked.get(REGISTRY)?.1.join("usr/bin").join(REGISTRY), folder.join(REGISTRY))?;
-    let mut names = vec![REGISTRY.to_owned()];
-    for (package, programs) in spec.packages.registry_tests.values().flatten() {
+    let mut names = vec![REGISTRY.to_owned(), chrony(spec, &unpacked, folder)?];
+    for (package, programs) in spec.packages.registry_tests.get(&Origin::Conda).into_iter().flatten() {
         for program in programs {
             let mut files = Tree::default();
             let binary = unpacked.get(package)?.1.join("usr/bin").join(program);
@@ -60,6 +61,21 @@ fn registry_and_images(spec: &Spec, sources: &Sources, version: &str, folder: &P
         }
     }
     Ok(names)
+}
+
+/// An archive of chronyd, its libraries and their loader. Installing its package would replace the host's time daemon.
+fn chrony(spec: &Spec, unpacked: &Unpacked, folder: &Path) -> Result<String> {
+    let (name, mut selection, mut files) = ("chrony.tar", spec.packages.registry_tests.clone(), Tree::default());
+    selection.remove(&Origin::Conda);
+    unpacked.keep(&selection, &mut files)?;
+    let mut archive = tar::Builder::new(fs::File::create(folder.join(name))?);
+    for file in selection.values().flat_map(|packages| packages.values()).flatten() {
+        if let Content::Cached(source) = files.require(&Path::new(LIBRARIES).join(file).to_string_lossy())? {
+            archive.append_path_with_name(source, Path::new(file).file_name().unwrap_or_default())?;
+        }
+    }
+    archive.finish()?;
+    Ok(name.to_owned())
 }
 
 fn busybox(unpacked: &Unpacked) -> Result<Vec<u8>> {
