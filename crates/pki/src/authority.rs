@@ -111,6 +111,8 @@ impl CertificateAuthority {
             && certificate.sans() == request.sans.iter().cloned().collect()
             && certificate.usage() == Some(request.usage)
             && certificate.not_after().duration_since(now).is_ok_and(|left| left > request.lifetime / 2)
+            // It was issued under a clock that was ahead.
+            && certificate.not_after() <= now.max(self.certificate().not_before()) + request.lifetime + DAY
     }
 }
 

@@ -97,6 +97,7 @@ fn a_leaf_suits_until_half_life_or_any_change() {
     assert!(ca.suits(&leaf, &request().sans(request().sans), now + 4 * DAY));
     assert!(!ca.suits(&leaf, &request(), now + 5 * DAY));
     assert!(!authority(now).suits(&leaf, &request(), now));
+    assert!(!ca.suits(&ca.issue(&request(), now + 2 * DAY).unwrap(), &request(), now), "its clock was ahead");
     for changed in [
         LeafRequest { common_name: "other".into(), ..request() },
         LeafRequest { organizations: vec!["one".into()], ..request() },
