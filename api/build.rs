@@ -10,6 +10,7 @@ const PROTOS: &[&str] = &[
     "cosi.proto",
     "machine.proto",
     "storage.proto",
+    "time.proto",
 ];
 
 /// Messages that can hold keys. `lib.rs` gives them a `Debug` that shows nothing.

@@ -26,6 +26,10 @@ pub mod storage {
     tonic::include_proto!("storage");
 }
 
+pub mod time {
+    tonic::include_proto!("time");
+}
+
 pub mod cosi {
     tonic::include_proto!("cosi.resource");
 }

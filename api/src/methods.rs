@@ -112,6 +112,8 @@ pub const METHODS: &[Method] = &[
     method("/machine.MachineService/Upgrade", ADMIN, Replies::Envelope),
     method("/machine.MachineService/Version", READER, Replies::Envelope).also_in_maintenance(),
     method("/storage.StorageService/Disks", READER, Replies::Envelope).also_in_maintenance(),
+    method("/time.TimeService/Time", READER, Replies::Envelope),
+    method("/time.TimeService/TimeCheck", READER, Replies::Envelope),
 ];
 
 impl Method {

@@ -87,6 +87,7 @@ pub fn kubernetes_config(store: &Store) -> Option<Arc<MachineConfig>> {
 impl NodeFacts {
     pub fn wire<'a>(wiring: &'a Wiring<'a>) -> &'a Wiring<'a> {
         wiring.input::<WorkerCertificates>();
+        wiring.input::<crate::time::TimeStatus>().input::<crate::firewall::FirewallStatus>();
         wiring.input::<MachineConfig>().input::<VolumeStatus>().input::<HostnameStatus>().input::<NodeAddress>()
     }
 
@@ -97,6 +98,12 @@ impl NodeFacts {
         }
         let addresses = store.get::<NodeAddress>(NodeAddress::ID).filter(|addresses| addresses.primary.is_some());
         let addresses = addresses.ok_or(NoFacts::Waiting("a network address"))?;
+        if crate::firewall::is_pending(store, &active.config) {
+            return Err(NoFacts::Waiting("the firewall"));
+        }
+        if crate::time::is_pending(store) {
+            return Err(NoFacts::Waiting("the clock to be set (`osctl get conditions time`)"));
+        }
         let name = node_name(store).ok_or(NoFacts::Waiting("the node's name to settle"))?;
         let issued: Arc<WorkerCertificates> = store.get(WorkerCertificates::ID).unwrap_or_default();
         if active.config.control_plane.is_none() && issued.find(&crate::kubernetes::kubelet_request(&name)).is_none() {

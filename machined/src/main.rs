@@ -6,9 +6,11 @@
 mod backup;
 mod cluster;
 mod containers;
+mod dns;
 mod encryption;
 mod etcd;
 mod facts;
+mod firewall;
 mod host;
 mod http;
 mod kubernetes;
@@ -25,8 +27,10 @@ mod services;
 mod state_file;
 mod storage;
 mod task;
+mod time;
 mod tool;
 mod traffic;
+mod udp;
 mod upgrade;
 mod yaml;
 
@@ -46,6 +50,7 @@ fn main() -> anyhow::Result<()> {
     match std::env::args().skip(1).collect::<Vec<_>>().as_slice() {
         [command, service] if command == services::LAUNCH_COMMAND => match services::launch(service)? {},
         [command, port, settings] if command == traffic::PROXY_COMMAND => traffic::run_proxy(port, settings),
+        [command, settings, addresses @ ..] if command == dns::COMMAND => dns::run(settings, addresses),
         // Anywhere else it would take over the machine's network and disks.
         [] if std::os::unix::process::parent_id() == 1 => {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run())
@@ -76,6 +81,8 @@ async fn run() -> anyhow::Result<()> {
     upgrade::load(store);
     lifecycle::load(store);
     cluster::load(store);
+    time::spawn(&runtime);
+    firewall::spawn(&runtime).await;
     let supervisor = services::Supervisor::spawn(&runtime, logs.clone());
     let power = lifecycle::Power::resume(store.clone(), supervisor.clone(), logs.clone());
     lifecycle::spawn(&runtime);
@@ -84,6 +91,7 @@ async fn run() -> anyhow::Result<()> {
         services::system::spawn_udevd(&runtime);
     }
     network::spawn(&runtime)?;
+    dns::spawn(&runtime);
     storage::spawn(&runtime);
     runtime.spawn(logs.clone());
     runtime.spawn(logs::Shipping::new(logs.clone()));

@@ -13,6 +13,7 @@ const fn account(name: &'static str, id: u32) -> Account {
 
 pub const ROOT: Account = account("root", 0);
 pub const APID: Account = account("apid", 50);
+pub const DNS: Account = account("dns", 53);
 pub const ETCD: Account = account("etcd", 60);
 pub const API_SERVER: Account = account("kube-apiserver", 61);
 pub const CONTROLLER_MANAGER: Account = account("kube-controller-manager", 62);
@@ -21,4 +22,5 @@ pub const KUBE_PROXY: Account = account("kube-proxy", 64);
 pub const KUBE_PRISM: Account = account("kube-prism", 69);
 
 /// The rows of `/etc/passwd` and `/etc/group`.
-pub const ALL: [Account; 8] = [ROOT, APID, ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBE_PROXY, KUBE_PRISM];
+pub const ALL: [Account; 9] =
+    [ROOT, APID, DNS, ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBE_PROXY, KUBE_PRISM];

@@ -4,6 +4,7 @@
 
 pub mod async_fd;
 pub mod child;
+pub mod clock;
 pub mod device_filter;
 pub mod device_mapper;
 pub mod discard;

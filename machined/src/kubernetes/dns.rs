@@ -21,7 +21,10 @@ fn corefile(domain: &str, resolvers: &[IpAddr]) -> String {
     // A pod cannot reach the node's loopback, and CoreDNS refuses to start with an empty list.
     let reachable = resolvers.iter().filter(|resolver| !resolver.is_loopback()).take(MAX_UPSTREAMS);
     let upstreams: String = reachable.map(|resolver| format!(" {resolver}")).collect();
-    let forward = if upstreams.is_empty() { String::new() } else { format!("    forward .{upstreams}\n") };
+    // The others are for when the host DNS is down, or absent from the pod's node.
+    let has_host_dns = resolvers.first() == Some(&crate::dns::FOR_PODS.into());
+    let policy = if has_host_dns { " {\n        policy sequential\n    }" } else { "" };
+    let forward = if upstreams.is_empty() { String::new() } else { format!("    forward .{upstreams}{policy}\n") };
     format!(
         ".:53 {{\n    errors\n    health\n    ready\n    prometheus :9153\n    \
          kubernetes {domain} in-addr.arpa ip6.arpa {{\n        pods insecure\n        \

@@ -29,6 +29,7 @@ fn settings(node: &NodeFacts, ca: &str, server: &str) -> Value {
         "cgroupDriver": "cgroupfs",
         "clusterDomain": cluster.dns_domain,
         "clusterDNS": kubelet.cluster_dns,
+        "resolvConf": crate::dns::POD_RESOLV_CONF,
         "seccompDefault": kubelet.default_seccomp_profile,
         "registerWithTaints": wanted_taints(node.config()),
         "systemReserved": { "cpu": "50m", "memory": "512Mi", "pid": "2000", "ephemeral-storage": "256Mi" },

@@ -107,7 +107,8 @@ impl Controller for Manifests {
             }
             None => pass.waiting("the node's resolvers"),
             Some(resolvers) => {
-                let mut core_dns = dns::objects(cluster, &image, &resolvers.servers);
+                let mut core_dns =
+                    dns::objects(cluster, &image, &crate::dns::for_pods(node.config(), &resolvers).servers);
                 if pass.list::<crate::cluster::Member>().len() > 1 {
                     dns::spread(&mut core_dns);
                 }

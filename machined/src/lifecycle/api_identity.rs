@@ -139,6 +139,7 @@ impl Controller for ApiIdentityFile {
     fn wire(wiring: &Wiring) {
         wiring.input::<ApiTrust>().input::<NodeAddress>().input::<HostnameStatus>();
         wiring.input::<WorkerCertificates>().input::<Member>();
+        wiring.input::<crate::time::TimeStatus>();
         wiring.output::<ApiCertificate>().output::<ServiceSpec>();
     }
 

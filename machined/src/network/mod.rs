@@ -25,7 +25,7 @@ mod settings;
 mod stack;
 pub mod stored;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod wireguard;
 
 use std::path::PathBuf;
@@ -37,6 +37,7 @@ use corten_node::{cmdline, paths, since_boot};
 use tokio::sync::watch;
 
 pub use resolve::link_name;
+pub use etc_files::resolv_conf;
 pub use resources::*;
 
 use crate::machine_config::MachineConfig;

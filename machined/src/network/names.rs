@@ -96,7 +96,7 @@ impl Controller for Names {
             ("machine-id", format!("{}\n", machine_id.simple())),
             ("hostname", format!("{hostname}\n")),
             ("hosts", etc_files::hosts(network, address.primary, &identity.hostname)),
-            ("resolv.conf", etc_files::resolv_conf(&resolvers)),
+            ("resolv.conf", etc_files::resolv_conf(&crate::dns::for_host(active.as_deref(), &resolvers))),
         ] {
             corten_node::fs::ensure(&self.host.etc.join(file), content.as_bytes(), 0o644, None)?;
         }

@@ -19,6 +19,7 @@ mod reset;
 mod resources;
 mod services;
 mod streams;
+mod time;
 mod upgrade;
 
 use std::fs::{self, Permissions};
@@ -41,6 +42,7 @@ use corten_api::corten::upgrade_service_server::UpgradeServiceServer;
 use corten_api::cosi::state_server::StateServer;
 use corten_api::machine::machine_service_server::MachineServiceServer;
 use corten_api::storage::storage_service_server::StorageServiceServer;
+use corten_api::time::time_service_server::TimeServiceServer;
 use corten_node::{accounts, paths};
 use futures_util::stream::BoxStream;
 use tokio::net::UnixListener;
@@ -119,6 +121,7 @@ pub async fn serve(
         .add_service(BackupServiceServer::new(node.clone()))
         .add_service(EncryptionServiceServer::new(node.clone()))
         .add_service(PolicyServiceServer::new(node.clone()))
+        .add_service(TimeServiceServer::new(node.clone()))
         .add_service(StorageServiceServer::new(node.clone()))
         .add_service(ImageServiceServer::new(node.clone()))
         .add_service(UpgradeServiceServer::new(node.clone()))

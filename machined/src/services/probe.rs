@@ -23,6 +23,7 @@ pub enum Probe {
     File(&'static str),
     /// The port on loopback takes connections.
     Tcp(u16),
+    TcpAt(std::net::SocketAddr),
     Http {
         endpoint: Endpoint,
         path: &'static str,
@@ -35,6 +36,7 @@ impl Probe {
         match self {
             Self::File(path) => std::fs::metadata(path).map(drop).context(*path),
             Self::Tcp(port) => TcpStream::connect((Ipv4Addr::LOCALHOST, *port)).await.map(drop).context("connecting"),
+            Self::TcpAt(address) => TcpStream::connect(address).await.map(drop).context("connecting"),
             Self::Http { endpoint, path } => endpoint.connect().await?.fetch(Request::get(*path)).await.map(drop),
             Self::ContainerRuntime => Containerd::connect().await?.check().await,
         }

@@ -56,7 +56,7 @@ pub fn generate(cluster: &Cluster, images: &Path, patches: &[Patch], has_vip: bo
         if !has(role) {
             continue;
         }
-        let mut local = json!({ "machine": { "time": { "disabled": true } } });
+        let mut local = json!({ "machine": {} });
         if !has(Role::Worker) {
             local["cluster"] = json!({ "allowSchedulingOnControlPlanes": true });
         }
@@ -70,6 +70,11 @@ pub fn generate(cluster: &Cluster, images: &Path, patches: &[Patch], has_vip: bo
             if parse(&text)?.network.nameservers.is_empty() {
                 let resolver = json!({ "machine": { "network": { "nameservers": [record.name_server()] } } });
                 text = corten_config::patch(text.as_bytes(), &[as_patch(&resolver)?])?;
+            }
+            let time = parse(&text)?.time;
+            if !time.disabled && time.sources.is_empty() {
+                let off = json!({ "machine": { "time": { "disabled": true } } });
+                text = corten_config::patch(text.as_bytes(), &[as_patch(&off)?])?;
             }
             anyhow::Ok(text)
         };

@@ -20,6 +20,7 @@ mod reset;
 mod rotate_encryption_key;
 mod service;
 mod snapshot_file;
+mod time;
 mod token;
 mod trust;
 mod upgrade;
@@ -90,6 +91,9 @@ pub enum Command {
     /// Show the kernel's log
     #[command(after_help = "Example:\n  osctl dmesg -f")]
     Dmesg(logs::DmesgArgs),
+    /// Compare the clocks of nodes with their time server
+    #[command(after_help = "Examples:\n  osctl time\n  osctl time --check ntp.example.com")]
+    Time(time::Args),
     /// Manage the container images on nodes
     #[command(subcommand, alias = "images", after_help = "Example:\n  osctl image list")]
     Image(image::Command),
@@ -136,6 +140,7 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Service(args) => service::run(options, args).await,
         Command::Logs(args) => logs::logs(options, args).await,
         Command::Dmesg(args) => logs::dmesg(options, args).await,
+        Command::Time(args) => time::run(options, args).await,
         Command::Image(command) => image::run(options, command).await,
         Command::UpgradeK8s(args) => upgrade_k8s::run(options, args).await,
         Command::Reboot(args) => power::reboot(options, args).await,

@@ -11,7 +11,7 @@ use crate::{Firewall, FirewallRule, IpProtocol, SubnetFilter};
 
 pub(super) fn firewall(documents: &Documents) -> Firewall {
     let block = documents.of_kind("NetworkDefaultActionConfig").any(|it| it.get("ingress").text() == Some("block"));
-    let rules = documents.of_kind("NetworkRuleConfig").map(|document| rule(&document));
+    let rules = documents.of_kind("NetworkRuleConfig").map(|document| document.alone(rule));
     // Only a stored config gets past a bad rule. Without that rule, the others could shut its owner out.
     let rules: Option<Vec<_>> = rules.collect::<Vec<_>>().into_iter().collect();
     rules.map(|rules| Firewall { block, rules }).unwrap_or_default()

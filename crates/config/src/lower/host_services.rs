@@ -24,15 +24,13 @@ pub(super) fn host_dns(cursor: &Cursor) -> HostDns {
 pub(super) fn time_sync(legacy: &Cursor, documents: &Documents) -> TimeSync {
     // A stored config that is at fault must not fall back to a server that its owner never named.
     let off = || TimeSync { disabled: true, ..TimeSync::default() };
-    #[allow(clippy::bind_instead_of_map)]
-    let old = Some(legacy).and_then(|legacy| {
+    let old = legacy.alone(|legacy| {
         let sources = distinct(legacy.get("servers").list(Cursor::parse));
         Some(TimeSync { disabled: legacy.get("disabled").is_true(), sources, boot_timeout: boot_timeout(legacy) })
     });
     let old = old.unwrap_or_else(off);
     let Some(document) = documents.of_kind("TimeSyncConfig").next() else { return old };
-    #[allow(clippy::bind_instead_of_map)]
-    let new = Some(&document).and_then(|document| {
+    let new = document.alone(|document| {
         if old != TimeSync::default() {
             document.error("machine.time is set too; keep one");
         }

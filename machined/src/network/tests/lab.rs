@@ -75,7 +75,7 @@ impl Drop for Background {
 
 pub struct Lab {
     folder: TempDir,
-    pub host: Host,
+    pub(super) host: Host,
     runtime: Runtime,
     /// The controllers run only inside [`Self::until`].
     executor: tokio::runtime::Runtime,

@@ -2,8 +2,8 @@
 
 mod dhcp;
 mod ipv6;
-mod lab;
 mod links;
+pub mod lab;
 mod names;
 mod static_config;
 
