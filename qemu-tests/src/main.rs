@@ -32,6 +32,7 @@ const SANDBOX: &[Test] = &[
     ("destroy_stops_at_a_mount_point", provisioner::destroy_stops_at_a_mount_point),
     ("clusters_coexist_and_only_one_routes_out", network::clusters_coexist_and_only_one_routes_out),
     ("nodes_are_isolated_and_healed", network::nodes_are_isolated_and_healed),
+    ("host_dns_and_firewall", scenarios::host_services::pods_resolve_through_the_host_behind_a_firewall),
     ("both_clients_take_snapshots", etcd::both_clients_take_snapshots),
     (
         "etcd_changes_its_minor_after_a_snapshot_and_never_back",
@@ -61,6 +62,7 @@ const CLUSTER: &[Test] = &[
     ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),
     ("config_keys_take_effect_and_are_undone", scenarios::config_keys::config_keys_take_effect_and_are_undone),
+    ("a_wrong_clock_is_put_right", scenarios::host_services::a_wrong_clock_is_put_right),
     ("only_what_changed_restarts", scenarios::applying::only_what_changed_restarts),
     (
         "a_config_from_another_node_is_confirmed_or_reverted",
@@ -104,6 +106,7 @@ const BENCH_SANDBOX: &[Test] = &[
     ("ready_five", |env| bench::growth::ready_nodes(env, 3, 2)),
     ("ready_thirty", |env| bench::growth::ready_nodes(env, 3, 27)),
     ("node", |env| bench::node::run(env, Sandbox)),
+    ("dns_and_firewall", bench::host_services::run),
     ("apply", bench::apply::run),
     ("links", bench::links::run),
     ("backup", bench::backup::run),

@@ -6,6 +6,7 @@ pub mod clients;
 pub mod config_keys;
 pub mod failover;
 pub mod growth;
+pub mod host_services;
 pub mod image;
 pub mod links;
 pub mod node;

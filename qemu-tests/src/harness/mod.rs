@@ -7,6 +7,7 @@ mod node_registry;
 #[allow(dead_code)]
 mod nodes;
 mod patches;
+mod peers;
 mod program;
 mod registry_server;
 mod release_registry;
@@ -28,6 +29,7 @@ use anyhow::{Context, Result, ensure};
 pub use cluster::{Cluster, Node, Provisioner};
 pub use lan::Lan;
 pub use node_registry::NodeRegistry;
+pub use peers::Peer;
 pub use program::Program;
 pub use release_registry::Registry;
 pub use releases::Release;

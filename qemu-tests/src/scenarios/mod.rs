@@ -13,6 +13,7 @@ pub mod etcd_space;
 pub mod fallback;
 pub mod host_kernel;
 pub mod joining;
+pub mod host_services;
 pub mod kubernetes;
 pub mod life;
 pub mod links;
