@@ -36,8 +36,8 @@ use corten_config::KernelNetwork;
 use corten_node::{cmdline, paths, since_boot};
 use tokio::sync::watch;
 
-pub use resolve::link_name;
 pub use etc_files::resolv_conf;
+pub use resolve::link_name;
 pub use resources::*;
 
 use crate::machine_config::MachineConfig;

@@ -2,8 +2,8 @@
 
 mod dhcp;
 mod ipv6;
-mod links;
 pub mod lab;
+mod links;
 mod names;
 mod static_config;
 
