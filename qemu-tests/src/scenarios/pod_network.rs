@@ -93,7 +93,7 @@ pub fn a_node_moves(cluster: &Cluster, near: &Node, far: &Node) -> Result<()> {
     let interface = json!({ "interface": "eth0", "addresses": [format!("{address}/24")] });
     let kubelet = json!({ "nodeIP": { "validSubnets": [format!("{address}/32")] } });
     let patch = json!({ "machine": { "network": { "interfaces": [interface] }, "kubelet": kubelet } });
-    cluster.talosctl_on(far, "patch machineconfig --patch").arg(patch.to_string()).run()?;
+    cluster.talosctl_on(far, "patch machineconfig").arg(format!("--patch={patch}")).run()?;
     for node in [near, far] {
         cluster.eventually(|| cluster.osctl_on(node, "get podpeers").arg(&far.name).prints(&[&address]))?;
     }
