@@ -4,6 +4,7 @@ const PROTOS: &[&str] = &[
     "cluster.proto",
     "corten.proto",
     "corten_join.proto",
+    "corten_certificates.proto",
     "corten_backup.proto",
     "corten_config.proto",
     "corten_upgrade.proto",
@@ -25,10 +26,12 @@ const SECRET: &[&str] = &[
     ".corten.v1.Token",
     ".corten.v1.ApplyPolicyRequest",
     ".corten.v1.ConfigText",
+    ".corten.v1.IssuedKubeconfig",
     ".corten.v1.Policy",
     ".cosi.resource.MachineConfigSpec",
     ".cosi.resource.Spec",
     ".machine.ApplyConfigurationRequest",
+    ".machine.GenerateClientConfiguration",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -106,3 +106,4 @@ hide_debug!(corten::ApplyPolicyRequest, corten::Policy);
 hide_debug!(common::Data, corten::ConfigText, cosi::MachineConfigSpec, cosi::Spec, machine::ApplyConfigurationRequest);
 hide_debug!(corten::IssuedCertificate, corten::JoinRequest, corten::ListMembersRequest, corten::RedeemRequest);
 hide_debug!(corten::RedeemResponse, corten::SyncRequest, corten::Token);
+hide_debug!(corten::IssuedKubeconfig, machine::GenerateClientConfiguration);

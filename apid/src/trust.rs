@@ -1,5 +1,6 @@
 //! Who the node is and whom it believes, as machined last wrote it, and what that makes of a peer.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -45,8 +46,7 @@ impl Trust {
                     roots.add(authority.to_rustls())?;
                 }
                 let inner = WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider).build()?;
-                let verifier = Arc::new(ClientVerifier(inner));
-                Some(verifier)
+                Some(Arc::new(ClientVerifier { inner, revoked: file.revoked }))
             }
         };
         let identity = Identity::from_pem(&file.certificate, &file.key)?;
@@ -172,7 +172,10 @@ impl Peer {
 }
 
 #[derive(Debug)]
-struct ClientVerifier(Arc<dyn ClientCertVerifier>);
+struct ClientVerifier {
+    inner: Arc<dyn ClientCertVerifier>,
+    revoked: BTreeSet<String>,
+}
 
 impl ClientVerifier {
     fn verify(
@@ -182,7 +185,7 @@ impl ClientVerifier {
         mut now: UnixTime,
     ) -> Result<Certificate, rustls::Error> {
         // A certificate from the future shows that this node's clock is behind, and the owner needs a way in to fix it.
-        while let Err(error) = self.0.verify_client_cert(leaf, intermediates, now) {
+        while let Err(error) = self.inner.verify_client_cert(leaf, intermediates, now) {
             match error {
                 rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { not_before, .. })
                     if not_before > now =>
@@ -196,6 +199,9 @@ impl ClientVerifier {
         // Any other usage would let a node's own server certificate pass for a client's.
         if certificate.usage() != Some(Usage::Client) {
             return Err(CertificateError::InvalidPurpose.into());
+        }
+        if self.revoked.contains(&certificate.fingerprint()) {
+            return Err(CertificateError::Revoked.into());
         }
         Ok(certificate)
     }
@@ -221,7 +227,7 @@ impl ClientCertVerifier for ClientVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
+        self.inner.verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -230,10 +236,10 @@ impl ClientCertVerifier for ClientVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
+        self.inner.verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        self.inner.supported_verify_schemes()
     }
 }

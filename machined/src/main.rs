@@ -4,6 +4,7 @@
 //! log source has a thread. init starts machined again whenever it ends, and nothing else notices.
 
 mod backup;
+mod certificates;
 mod cluster;
 mod containers;
 mod dns;
@@ -103,6 +104,7 @@ async fn run() -> anyhow::Result<()> {
     runtime.spawn(policy::PolicyFollower::default());
     backup::spawn(&runtime);
     traffic::spawn(&runtime);
+    certificates::spawn(&runtime);
     kubernetes::spawn(&runtime, supervisor.clone());
 
     let on_button = power.clone();

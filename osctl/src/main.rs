@@ -48,15 +48,17 @@ fn main() -> ExitCode {
     }
 }
 
+fn call_nodes(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A name lookup that lost the race must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
 fn run(Cli { command, options }: Cli) -> Result<()> {
     match command {
-        Command::Node(command) => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let outcome = runtime.block_on(commands::run(&options, command));
-            // A name lookup that lost the race must not hold up the exit.
-            runtime.shutdown_background();
-            outcome
-        }
+        Command::Node(command) => call_nodes(commands::run(&options, command)),
         Command::Config(command) => commands::config::run(&options, command),
         Command::Offline(command) => offline::run(command),
         // It enters namespaces, which a process can do only while it has one thread.

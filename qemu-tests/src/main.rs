@@ -40,6 +40,7 @@ const SANDBOX: &[Test] = &[
     ),
     ("a_control_plane_that_lost_its_data_rejoins", members::a_control_plane_that_lost_its_data_rejoins),
     ("a_lost_node_is_recovered_from_its_backup", backups::a_lost_node_is_recovered_from_its_backup),
+    ("certificates_are_renewed_issued_and_revoked", scenarios::certificates::are_renewed_issued_and_revoked),
     ("a_reset_node_starts_a_new_cluster", reset::a_reset_node_starts_a_new_cluster),
     ("reset_never_deletes_across_a_mount_point", reset::reset_never_deletes_across_a_mount_point),
     ("a_shutdown_asks_pods_and_waits_for_no_service", reset::a_shutdown_asks_pods_and_waits_for_no_service),
@@ -63,6 +64,7 @@ const CLUSTER: &[Test] = &[
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),
     ("config_keys_take_effect_and_are_undone", scenarios::config_keys::config_keys_take_effect_and_are_undone),
     ("a_wrong_clock_is_put_right", scenarios::host_services::a_wrong_clock_is_put_right),
+    ("the_cas_rotate_under_a_writer", scenarios::certificates::the_cas_rotate_under_a_writer),
     ("only_what_changed_restarts", scenarios::applying::only_what_changed_restarts),
     (
         "a_config_from_another_node_is_confirmed_or_reverted",

@@ -141,6 +141,13 @@ impl MachineService for Mock {
         envelope!(VersionResponse, Version { version: Some(version), platform: None, features: None })
     }
 
+    async fn generate_client_configuration(
+        &self,
+        _: Request<GenerateClientConfigurationRequest>,
+    ) -> Reply<GenerateClientConfigurationResponse> {
+        Err(Status::unimplemented("not in the mock"))
+    }
+
     async fn apply_configuration(
         &self,
         request: Request<ApplyConfigurationRequest>,

@@ -19,6 +19,7 @@ mod patch;
 pub mod policy;
 mod ranges;
 mod review;
+pub mod rotation;
 pub mod schema;
 mod secrets;
 mod yaml;

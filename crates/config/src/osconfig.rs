@@ -31,6 +31,16 @@ pub struct Context {
     pub other: Object,
 }
 
+/// For a client of the node API. It has no name, so a node's log calls it by its fingerprint.
+pub fn client_request(roles: Vec<String>, lifetime: Duration) -> LeafRequest {
+    let request = LeafRequest::new("", Usage::Client, lifetime);
+    LeafRequest { organizations: roles, algorithm: KeyAlgorithm::Ed25519, ..request }
+}
+
+pub fn admin_request() -> LeafRequest {
+    client_request(vec!["os:admin".to_owned()], ADMIN_LIFETIME)
+}
+
 impl OsConfig {
     /// One context, with an `os:admin` certificate that lasts a year.
     pub fn admin(
@@ -39,8 +49,7 @@ impl OsConfig {
         endpoints: Vec<String>,
         now: SystemTime,
     ) -> Result<Self, corten_pki::Error> {
-        let request = LeafRequest::new("", Usage::Client, ADMIN_LIFETIME).organization("os:admin");
-        let identity = secrets.os_ca.issue(&LeafRequest { algorithm: KeyAlgorithm::Ed25519, ..request }, now)?;
+        let identity = secrets.os_ca.issue(&admin_request(), now)?;
         let cas = vec![secrets.os_ca.certificate().clone()];
         let context = Context { endpoints, cas, identity: Some(identity), ..Context::default() };
         Ok(Self { context: cluster_name.to_owned(), contexts: [(cluster_name.to_owned(), context)].into() })

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cursor::Cursor;
 use crate::diagnostic::Report;
 use crate::schema::{self, Field, key_pair, record, text};
-use crate::{BootstrapToken, Errors, keys, yaml};
+use crate::{BootstrapToken, Config, Errors, keys, yaml};
 
 const BUNDLE: Field = record!(
     "",
@@ -60,6 +60,24 @@ impl SecretsBundle {
             aggregator_ca: authority(None)?,
             etcd_ca: authority(Some("etcd"))?,
             service_account_key: PrivateKey::generate(KeyAlgorithm::Rsa2048)?,
+        })
+    }
+
+    /// The secrets that a control plane's config holds, unless it is a worker's or lacks some.
+    pub fn of(config: &Config) -> Option<Self> {
+        let (plane, cluster) = (config.control_plane.as_ref()?, &config.cluster);
+        Some(Self {
+            cluster_id: cluster.id.clone()?,
+            cluster_secret: cluster.secret.clone()?,
+            bootstrap_token: cluster.token.clone(),
+            secretbox_secret: plane.secretbox_secret.clone(),
+            aescbc_secret: plane.aescbc_secret.clone(),
+            machine_token: config.machine.token.clone(),
+            os_ca: plane.os_ca.clone(),
+            kubernetes_ca: plane.kubernetes_ca.clone(),
+            aggregator_ca: plane.aggregator_ca.clone(),
+            etcd_ca: plane.etcd.ca.clone(),
+            service_account_key: plane.service_account_key.clone(),
         })
     }
 

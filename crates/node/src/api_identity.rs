@@ -1,5 +1,6 @@
 //! What apid needs to know to serve. machined replaces the file whenever any of it changes.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ pub struct ApiIdentity {
     pub key: String,
     /// The CAs whose clients may call. `None` in maintenance mode, where callers are anonymous.
     pub client_cas: Option<Vec<String>>,
+    /// The fingerprints of clients that may not.
+    pub revoked: BTreeSet<String>,
     /// The addresses and names that mean this node when a call names its target.
     pub local_names: Vec<String>,
     /// Both only on a control plane.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, SanType,
+    KeyUsagePurpose, PublicKeyData, SanType,
 };
 use time::OffsetDateTime;
 
@@ -59,10 +59,35 @@ impl CertificateAuthority {
     pub fn generate(organization: Option<&str>, algorithm: KeyAlgorithm, now: SystemTime) -> Result<Self, Error> {
         let mut request = LeafRequest::new("", Usage::ServerAndClient, AUTHORITY_LIFETIME);
         request.organizations.extend(organization.map(str::to_owned));
-        let mut params = params(&request, now - DAY, now)?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages.push(KeyUsagePurpose::KeyCertSign);
-        Identity::sign_own(&params, algorithm).map(Self)
+        Identity::sign_own(&authority_params(&request, now - DAY, now)?, algorithm).map(Self)
+    }
+
+    /// A CA to replace this one. It starts when this one did, so no clock that worked stops working,
+    /// and has a name of its own, so no verifier confuses the two.
+    pub fn successor(&self, algorithm: KeyAlgorithm, now: SystemTime) -> Result<Self, Error> {
+        let name = format!("CA {:016x}", u64::from_be_bytes(random_bytes()?));
+        let mut request = LeafRequest::new(name, Usage::ServerAndClient, AUTHORITY_LIFETIME);
+        request.organizations.extend(self.certificate().organizations().pop());
+        let start = self.certificate().not_before().min(now - DAY);
+        Identity::sign_own(&authority_params(&request, start, now)?, algorithm).map(Self)
+    }
+
+    /// The name and key of a [`Self::successor`], signed by this CA. A server that sends it along
+    /// is believed by clients that still know only this CA.
+    pub fn vouch_for(&self, successor: &Self) -> Result<Certificate, Error> {
+        let theirs = successor.certificate();
+        let mut request =
+            LeafRequest::new(theirs.common_name().unwrap_or_default(), Usage::ServerAndClient, Duration::ZERO);
+        request.organizations = theirs.organizations();
+        self.sign(authority_params(&request, theirs.not_before(), theirs.not_after())?, successor.key().pair())
+    }
+
+    fn sign(&self, mut params: CertificateParams, key: &impl PublicKeyData) -> Result<Certificate, Error> {
+        params.use_authority_key_identifier_extension = true;
+        let signed = Issuer::from_ca_cert_der(&self.certificate().der().into(), self.key().pair())
+            .and_then(|issuer| params.signed_by(key, &issuer))
+            .map_err(Error::Sign)?;
+        Certificate::from_der(signed.der())
     }
 
     pub fn new(certificate: Certificate, key: PrivateKey) -> Result<Self, Error> {
@@ -89,13 +114,8 @@ impl CertificateAuthority {
     /// lifetime counts from `now` or that start, whichever is later, so a wrong clock does little harm.
     pub fn issue(&self, request: &LeafRequest, now: SystemTime) -> Result<Identity, Error> {
         let start = self.certificate().not_before();
-        let mut params = params(request, start, now.max(start))?;
-        params.use_authority_key_identifier_extension = true;
         let key = PrivateKey::generate(request.algorithm)?;
-        let signed = Issuer::from_ca_cert_der(&self.certificate().der().into(), self.key().pair())
-            .and_then(|issuer| params.signed_by(key.pair(), &issuer))
-            .map_err(Error::Sign)?;
-        Ok(Identity { certificate: Certificate::from_der(signed.der())?, key })
+        Ok(Identity { certificate: self.sign(params(request, start, now.max(start))?, key.pair())?, key })
     }
 
     /// Whether this CA issued `leaf` for the same request, and more than half the lifetime is left.
@@ -135,6 +155,13 @@ fn params(request: &LeafRequest, start: SystemTime, counted_from: SystemTime) ->
             San::Ip(address) => SanType::IpAddress(*address),
         });
     }
+    Ok(params)
+}
+
+fn authority_params(request: &LeafRequest, start: SystemTime, from: SystemTime) -> Result<CertificateParams, Error> {
+    let mut params = params(request, start, from)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages.push(KeyUsagePurpose::KeyCertSign);
     Ok(params)
 }
 

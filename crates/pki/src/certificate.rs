@@ -59,6 +59,15 @@ impl Certificate {
         STANDARD.encode(digest(&SHA256, self.parsed().public_key().raw))
     }
 
+    pub fn has_key_of(&self, other: &Certificate) -> bool {
+        self.parsed().public_key().raw == other.parsed().public_key().raw
+    }
+
+    /// Its subject, as in `O=system:nodes, CN=system:node:one`.
+    pub fn subject(&self) -> String {
+        self.parsed().subject().to_string()
+    }
+
     pub fn common_name(&self) -> Option<String> {
         texts(self.parsed().subject().iter_common_name()).pop()
     }
@@ -94,14 +103,6 @@ impl Certificate {
     pub fn sans(&self) -> BTreeSet<San> {
         let parsed = self.parsed();
         let Ok(Some(extension)) = parsed.subject_alternative_name() else { return BTreeSet::new() };
-        let san = |name: &GeneralName| match *name {
-            GeneralName::DNSName(name) => Some(San::Dns(name.to_owned())),
-            GeneralName::IPAddress(bytes) => {
-                let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-                v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(San::Ip)
-            }
-            _ => None,
-        };
         extension.value.general_names.iter().filter_map(san).collect()
     }
 
@@ -120,7 +121,24 @@ impl Certificate {
     }
 }
 
-fn texts<'a>(attributes: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Vec<String> {
+/// Checks the form of a [`Certificate::fingerprint`].
+pub fn parse_fingerprint(text: &str) -> Result<String, &'static str> {
+    let is_digest = STANDARD.decode(text.trim()).is_ok_and(|digest| digest.len() == SHA256.output_len());
+    is_digest.then(|| text.trim().to_owned()).ok_or("expected a fingerprint: 44 characters of base64")
+}
+
+pub(crate) fn san(name: &GeneralName) -> Option<San> {
+    match *name {
+        GeneralName::DNSName(name) => Some(San::Dns(name.to_owned())),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(San::Ip)
+        }
+        _ => None,
+    }
+}
+
+pub(crate) fn texts<'a>(attributes: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Vec<String> {
     attributes.filter_map(|attribute| attribute.as_str().ok()).map(str::to_owned).collect()
 }
 

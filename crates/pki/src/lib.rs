@@ -7,18 +7,24 @@ mod certificate;
 mod key;
 mod request;
 mod secret;
+mod signing_request;
 
 pub use authority::{CertificateAuthority, Identity};
-pub use certificate::Certificate;
+pub use certificate::{Certificate, parse_fingerprint};
 pub use key::{KeyAlgorithm, PrivateKey};
 pub use request::{LeafRequest, San, Usage, is_dns_name};
 pub use secret::{Secret, random_bytes};
+pub use signing_request::SigningRequest;
 
 /// No variant holds any part of a key.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("not a PEM-encoded X.509 certificate")]
     Certificate,
+    #[error("not a PEM-encoded certificate request that its own key signed")]
+    SigningRequest,
+    #[error("it asks for more than host names and addresses")]
+    OtherExtension,
     #[error("found {0} certificates where one is expected")]
     SeveralCertificates(usize),
     #[error("not a PEM-encoded, unencrypted Ed25519, ECDSA or RSA private key")]

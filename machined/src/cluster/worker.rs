@@ -113,6 +113,9 @@ impl Controller for WorkerSync {
             }
         };
 
+        if let Err(error) = crate::certificates::revoke(pass, reply.revoked.clone()).await {
+            pass.failed("revoked certificates", error);
+        }
         let members = member::decode(&reply.members)?;
         let bound = members.get(&own.hostname).cloned();
         let withheld = own.sans().filter(|name| bound.as_ref().is_some_and(|bound| !bound.owns(name)));

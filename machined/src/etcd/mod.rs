@@ -7,7 +7,6 @@ mod checkup;
 mod client;
 mod data;
 mod defrag;
-#[allow(dead_code)]
 mod election;
 mod follower;
 mod founding;
@@ -16,7 +15,6 @@ mod plan;
 #[cfg(test)]
 mod plan_tests;
 mod quorum;
-#[allow(dead_code)]
 mod records;
 mod service;
 mod snapshot;
@@ -37,11 +35,10 @@ pub use quorum::{check_quorum, quorum_is_lost_elsewhere};
 pub use records::full_key;
 pub use service::{CLIENT_PORT, client_files};
 pub use snapshot::{save_snapshot, snapshot, snapshot_to_disk};
-#[allow(unused_imports)]
 pub use {
     client::{Client, call},
     election::{Leadership, Term},
-    records::{Change, Record, Watch},
+    records::Change,
 };
 
 use crate::runtime::Runtime;

@@ -6,7 +6,7 @@ use corten_node::accounts;
 use corten_pki::San;
 use serde_json::{Value, json};
 
-use super::credentials::{ca_file, client_request, endpoint_text, own_endpoint, server_file};
+use super::credentials::{ca_file, chain_file, client_request, endpoint_text, own_endpoint, server_file};
 use crate::containers::Component;
 use crate::etcd;
 use crate::facts::ControlPlaneFacts;
@@ -65,7 +65,7 @@ pub fn service(node: &ControlPlaneFacts, binary: String) -> anyhow::Result<Servi
     private_folder(AUDIT_FOLDER, accounts::API_SERVER)?;
 
     let ca = ca_file(&mut folder, node)?;
-    let server = server_file(&folder, node, name, names(node))?;
+    let server = chain_file(&folder, node, &server_file(&folder, node, name, names(node))?)?;
     let to_etcd = etcd::client_files(&mut folder, &control_plane.etcd, name)?;
     let to_kubelet =
         folder.identity("kubelet-client.pem", &control_plane.kubernetes_ca, &client_request(KUBELET_CLIENT))?;

@@ -1,6 +1,6 @@
 //! Identities at the Kubernetes API.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::cluster::Member;
 use crate::facts::NodeFacts;
 use crate::http::{ClientFiles, Endpoint};
-use crate::services::{LEAF_LIFETIME, ServiceFolder};
+use crate::services::{LEAF_LIFETIME, ServiceFolder, read_identity};
 
 const ADMINS: &str = "system:masters";
 
@@ -66,6 +66,13 @@ pub fn server_file(
 ) -> anyhow::Result<String> {
     let request = LeafRequest::new(name, Usage::Server, LEAF_LIFETIME).sans(node.own_names.clone()).sans(more);
     identity_file(folder, "server.pem", node, &request)
+}
+
+/// The file at `path` with the issuing CA as older CAs signed it, for pods that know only one of those.
+pub fn chain_file(folder: &ServiceFolder, node: &NodeFacts, path: &str) -> anyhow::Result<String> {
+    let cluster = &node.config().cluster;
+    let bridges = cluster.accepted_cas.iter().filter(|ca| ca.has_key_of(&cluster.ca) && **ca != cluster.ca);
+    folder.chain("server.chain", &read_identity(path)?, bridges)
 }
 
 fn client_files(folder: &mut ServiceFolder, node: &NodeFacts, request: &LeafRequest) -> anyhow::Result<ClientFiles> {
@@ -186,12 +193,31 @@ pub fn own_endpoint(node: &NodeFacts) -> anyhow::Result<Endpoint> {
     Ok(Endpoint { port: local_server(node).port, tls: Some(own_files(node)?) })
 }
 
-/// With a new key each time.
+/// Whom a kubeconfig is for.
+pub struct User {
+    pub name: String,
+    pub groups: Vec<String>,
+    pub lifetime: Duration,
+}
+
+impl User {
+    pub fn admin(lifetime: Duration) -> Self {
+        Self { name: "admin".to_owned(), groups: vec![ADMINS.to_owned()], lifetime }
+    }
+}
+
+const NO_CA_KEY: &str = "only a control plane can issue a kubeconfig";
+
 pub fn admin_kubeconfig(config: &Config) -> anyhow::Result<String> {
-    let control_plane = config.control_plane.as_ref().context("only a control plane can issue a kubeconfig")?;
-    let request =
-        LeafRequest::new("admin", Usage::Client, control_plane.admin_kubeconfig_lifetime).organization(ADMINS);
-    let identity = control_plane.kubernetes_ca.issue(&request, SystemTime::now())?;
+    user_kubeconfig(config, &User::admin(config.control_plane.as_ref().context(NO_CA_KEY)?.admin_kubeconfig_lifetime))
+}
+
+/// With a new key each time.
+pub fn user_kubeconfig(config: &Config, user: &User) -> anyhow::Result<String> {
+    let mut request = LeafRequest::new(&user.name, Usage::Client, user.lifetime);
+    request.organizations.clone_from(&user.groups);
+    let identity =
+        config.control_plane.as_ref().context(NO_CA_KEY)?.kubernetes_ca.issue(&request, SystemTime::now())?;
     let cas: String = trusted_cas(&config.cluster).map(Certificate::pem).collect();
     let cluster =
         json!({ "server": endpoint_text(&config.cluster), "certificate-authority-data": BASE64_STANDARD.encode(cas) });
@@ -199,5 +225,5 @@ pub fn admin_kubeconfig(config: &Config) -> anyhow::Result<String> {
         "client-certificate-data": BASE64_STANDARD.encode(identity.certificate.pem()),
         "client-key-data": BASE64_STANDARD.encode(identity.key.pem()),
     });
-    crate::yaml::to_string(&kubeconfig(&config.cluster.name, "admin", cluster, user))
+    crate::yaml::to_string(&kubeconfig(&config.cluster.name, &request.common_name, cluster, user))
 }

@@ -73,6 +73,11 @@ fn credential_providers(config: &Config) -> Option<Value> {
     (!providers.is_empty()).then_some(settings)
 }
 
+fn asks_for_certificate(kubelet: &corten_config::Kubelet) -> bool {
+    let setting = || kubelet.extra_config.get("serverTLSBootstrap") == Some(&Value::Bool(true));
+    kubelet.extra_args.get("rotate-server-certificates").map_or_else(setting, |flag| flag == "true")
+}
+
 pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
     let (kubelet, cluster) = (&node.config().machine.kubelet, &node.config().cluster);
     let mut folder = ServiceFolder::open(Component::Kubelet.name(), accounts::ROOT)?;
@@ -88,9 +93,17 @@ pub fn service(node: &NodeFacts, binary: String) -> anyhow::Result<Service> {
         "no address of this node fits the service subnets and machine.kubelet.nodeIP.validSubnets"
     );
 
-    let mut flags = Flags::default();
+    let (mut flags, mut settings) = (Flags::default(), settings(node, &ca, &server));
+    if asks_for_certificate(kubelet) {
+        json_patch::merge(&mut settings, &json!({ "tlsCertFile": null, "tlsPrivateKeyFile": null }));
+        // It would go on using one from a CA that has been replaced.
+        flags.set("cert-dir", folder.path(&hex::encode(cluster.ca.fingerprint())));
+    } else {
+        // Before 1.35 it shows a renewed certificate only to callers that give a server name.
+        folder.restart_with(&server)?;
+    }
     flags
-        .set("config", folder.json_but("config.json", settings(node, &ca, &server), "registerWithTaints")?)
+        .set("config", folder.json_but("config.json", settings, "registerWithTaints")?)
         .set("kubeconfig", kubeconfig_file(&mut folder, node, &kubelet_request(&node.name))?)
         .set("hostname-override", &node.name)
         .set_list("node-ip", addresses);

@@ -21,9 +21,10 @@ mod upgrade;
 mod upgrade_plan;
 
 pub use api_server::advertised_address;
-pub use client::Client;
+pub use client::{Client, when_api_is_ready};
 pub use controllers::{CONTROLLER_MANAGER_PORT, SCHEDULER_PORT};
 pub use credentials::{Server, admin_kubeconfig, kubelet_request, proxy_request, readiness_files};
+pub use credentials::{User, user_kubeconfig};
 pub use dns::check_cluster_dns;
 pub use drain::drain;
 pub use extras::environment;

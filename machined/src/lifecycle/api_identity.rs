@@ -9,6 +9,7 @@ use corten_node::{accounts, paths};
 use corten_pki::{Certificate, CertificateAuthority, Identity, KeyAlgorithm, LeafRequest, San, Usage};
 use serde::Serialize;
 
+use crate::certificates::{self, Revoked};
 use crate::cluster::{Member, WorkerCertificates};
 use crate::facts::own_names;
 use crate::network::{HostnameStatus, NodeAddress};
@@ -79,7 +80,7 @@ impl Resource for ApiCertificate {
         .columns(&[("Maintenance", "{.maintenance}"), ("Fingerprint", "{.fingerprint}")]);
 }
 
-fn current_file() -> Option<ApiIdentity> {
+pub fn served_api_identity() -> Option<ApiIdentity> {
     serde_json::from_slice(&std::fs::read(paths::API_IDENTITY).ok()?).ok()
 }
 
@@ -138,14 +139,14 @@ impl Controller for ApiIdentityFile {
 
     fn wire(wiring: &Wiring) {
         wiring.input::<ApiTrust>().input::<NodeAddress>().input::<HostnameStatus>();
-        wiring.input::<WorkerCertificates>().input::<Member>();
         wiring.input::<crate::time::TimeStatus>();
+        wiring.input::<WorkerCertificates>().input::<Member>().input::<Revoked>();
         wiring.output::<ApiCertificate>().output::<ServiceSpec>();
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
         let (trust, now) = (pass.get::<ApiTrust>(ApiTrust::ID), SystemTime::now());
-        let (mut names, old) = (own_names(pass), current_file());
+        let (mut names, old) = (own_names(pass), served_api_identity());
         // A restarted machined has yet to learn the node's addresses, which apid must go on answering to.
         let is_known = pass.get::<NodeAddress>(NodeAddress::ID).is_some()
             && pass.get::<HostnameStatus>(HostnameStatus::ID).is_some();
@@ -172,6 +173,7 @@ impl Controller for ApiIdentityFile {
             certificate: identity.certificate.pem(),
             key: identity.key.pem(),
             client_cas: trust.as_ref().map(|trust| trust.client_cas().map(Certificate::pem).collect()),
+            revoked: certificates::revoked(),
             local_names,
             forwarding: issuer.map(|ca| forwarding(pass, ca, old.as_ref(), now)).transpose()?,
             joining: issuer.map(|ca| joining(ca, old.as_ref(), now)).transpose()?,

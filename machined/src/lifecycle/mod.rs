@@ -13,6 +13,7 @@ mod stored;
 mod trial;
 
 pub use api_identity::ApiTrust;
+pub use api_identity::served_api_identity;
 pub use apply::{Applier, ApplyError, ApplyMode, ApplyRequest, CurrentConfig, DEFAULT_TIMEOUT, Safeguard};
 pub use history::{History, Revision};
 pub use power::{Power, PowerOperation};

@@ -77,6 +77,7 @@ impl JoinService for Node {
             api: api.map(issued),
             kubernetes: kubernetes.into_iter().map(issued).collect(),
             waiting_for,
+            revoked: crate::certificates::revoked().into_iter().collect(),
         }))
     }
 

@@ -239,6 +239,14 @@ impl MachineService for Node {
         Ok(Response::new(VersionResponse { messages: vec![inventory::version()] }))
     }
 
+    async fn generate_client_configuration(
+        &self,
+        request: Request<GenerateClientConfigurationRequest>,
+    ) -> Reply<GenerateClientConfigurationResponse> {
+        let messages = vec![super::certificates::client_configuration(&self.store, request)?];
+        Ok(Response::new(GenerateClientConfigurationResponse { messages }))
+    }
+
     async fn hostname(&self, _: Request<()>) -> Reply<HostnameResponse> {
         let hostname = sysinfo::System::host_name().unwrap_or_default();
         Ok(Response::new(HostnameResponse { messages: vec![Hostname { metadata: None, hostname }] }))

@@ -3,6 +3,7 @@
 //! Wire types stay in this folder.
 
 mod backup;
+mod certificates;
 mod cluster_checks;
 mod config;
 mod etcd;
@@ -30,6 +31,7 @@ use anyhow::Context;
 use corten_api::Caller;
 use corten_api::cluster::cluster_service_server::ClusterServiceServer;
 use corten_api::corten::backup_service_server::BackupServiceServer;
+use corten_api::corten::certificate_service_server::CertificateServiceServer;
 use corten_api::corten::config_service_server::ConfigServiceServer;
 use corten_api::corten::encryption_service_server::EncryptionServiceServer;
 use corten_api::corten::etcd_service_server::EtcdServiceServer;
@@ -123,6 +125,7 @@ pub async fn serve(
         .add_service(PolicyServiceServer::new(node.clone()))
         .add_service(TimeServiceServer::new(node.clone()))
         .add_service(StorageServiceServer::new(node.clone()))
+        .add_service(CertificateServiceServer::new(node.clone()))
         .add_service(ImageServiceServer::new(node.clone()))
         .add_service(UpgradeServiceServer::new(node.clone()))
         .add_service(KubernetesServiceServer::new(node.clone()))

@@ -10,7 +10,7 @@ use corten_node::accounts::Account;
 use corten_pki::{Certificate, CertificateAuthority, Identity, LeafRequest};
 use sha2::{Digest, Sha256};
 
-const FOLDERS: &str = "/run/corten/services";
+pub const SERVICE_FOLDERS: &str = "/run/corten/services";
 
 /// Of every certificate that a node issues to itself. Each is renewed at half of it.
 pub const LEAF_LIFETIME: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -30,7 +30,7 @@ pub struct ServiceFolder {
 
 impl ServiceFolder {
     pub fn open(service: &str, owner: Account) -> anyhow::Result<Self> {
-        let path = format!("{FOLDERS}/{service}");
+        let path = format!("{SERVICE_FOLDERS}/{service}");
         private_folder(&path, owner)?;
         Ok(Self { path, owner: owner.id, digest: Sha256::new() })
     }
@@ -86,7 +86,23 @@ impl ServiceFolder {
 
     /// Like [`Self::identity`], for a certificate that is already made.
     pub fn issued(&self, name: &str, identity: &Identity) -> anyhow::Result<String> {
-        self.store(name, (identity.certificate.pem() + &identity.key.pem()).as_bytes())
+        self.chain(name, identity, [])
+    }
+
+    /// With certificates to send along.
+    pub fn chain<'a>(
+        &self,
+        name: &str,
+        identity: &'a Identity,
+        issuers: impl IntoIterator<Item = &'a Certificate>,
+    ) -> anyhow::Result<String> {
+        let chain: String = [&identity.certificate].into_iter().chain(issuers).map(Certificate::pem).collect();
+        self.store(name, (chain + &identity.key.pem()).as_bytes())
+    }
+
+    /// For a file that is already there, and that the service does not reload.
+    pub fn restart_with(&mut self, path: &str) -> anyhow::Result<()> {
+        fs::read(path).map(|content| self.digest.update(content)).with_context(|| format!("reading {path}"))
     }
 
     /// For [`super::Program::files_digest`].

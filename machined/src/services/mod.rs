@@ -20,7 +20,7 @@ mod unit;
 
 pub use cgroup::{Cgroups, Limits};
 pub use flags::Flags;
-pub use folder::{LEAF_LIFETIME, ServiceFolder, private_folder, read_identity};
+pub use folder::{LEAF_LIFETIME, SERVICE_FOLDERS, ServiceFolder, private_folder, read_identity};
 pub use launch::{LAUNCH_COMMAND, launch};
 pub use notice::{StopGuard, StopNotice};
 pub use probe::Probe;

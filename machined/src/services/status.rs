@@ -37,6 +37,9 @@ pub struct ServiceStatus {
     pub pid: Option<i32>,
     /// How often it was started again in this boot.
     pub restarts: u32,
+    /// The [`super::Program::fingerprint`] of what it last started. Empty before its first start in this boot.
+    #[serde(skip)]
+    pub program: String,
     /// Oldest first.
     #[serde(skip)]
     pub events: VecDeque<ServiceEvent>,

@@ -239,6 +239,7 @@ impl Unit {
             health_changed: self.health_changed,
             pid: self.running.as_ref().map(|running| running.process.id.pid),
             restarts: self.record.starts.saturating_sub(1),
+            program: self.record.fingerprint.clone(),
             events: self.events.clone(),
         }
     }

@@ -147,6 +147,7 @@ mod tests {
             health_changed: std::time::UNIX_EPOCH,
             pid: None,
             restarts: 0,
+            program: String::new(),
             events: [].into(),
         };
         store.put(name, status);

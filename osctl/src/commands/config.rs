@@ -30,6 +30,9 @@ pub enum Command {
     /// Switch to another context
     #[command(after_help = "Example:\n  osctl config context demo")]
     Context { name: String },
+    /// Have a control plane issue another osconfig
+    #[command(after_help = "Example:\n  osctl config new reader.osconfig --roles os:reader --crt-ttl 720h")]
+    New(super::certs::NewArgs),
     /// List the contexts
     #[command(after_help = "Example:\n  osctl config contexts")]
     Contexts(FormatOption),
@@ -62,6 +65,7 @@ pub fn run(options: &Options, command: Command) -> Result<()> {
             ));
             Ok(())
         }
+        Command::New(args) => crate::call_nodes(super::certs::new_config(options, args)),
         Command::Contexts(format) => {
             let config = options.load_osconfig()?;
             let mut listing = Listing::new(format.output, ["CURRENT", "NAME", "ENDPOINTS", "NODES"]);
@@ -75,7 +79,7 @@ pub fn run(options: &Options, command: Command) -> Result<()> {
     }
 }
 
-fn edit<T: Default>(options: &Options, change: impl FnOnce(&mut OsConfig) -> Result<T>) -> Result<T> {
+pub fn edit<T: Default>(options: &Options, change: impl FnOnce(&mut OsConfig) -> Result<T>) -> Result<T> {
     let path = options.osconfig_path()?;
     let mut value = T::default();
     files::edit_private(&path, |text| {

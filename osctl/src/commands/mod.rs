@@ -3,6 +3,7 @@
 pub mod apply_config;
 mod backup;
 pub mod bootstrap;
+pub mod certs;
 pub mod config;
 mod config_history;
 mod edit_config;
@@ -14,9 +15,11 @@ mod image;
 mod join;
 pub mod kubeconfig;
 mod logs;
+mod members;
 mod policy;
 mod power;
 mod reset;
+mod rotate_ca;
 mod rotate_encryption_key;
 mod service;
 mod snapshot_file;
@@ -109,6 +112,12 @@ pub enum Command {
     /// Install another release of Corten and reboot into it. A node that it breaks goes back by itself
     #[command(after_help = "Example:\n  osctl upgrade -n 10.0.0.2 --file corten-vm.upgrade")]
     Upgrade(upgrade::Args),
+    /// List certificates and when they expire, or revoke a client's
+    #[command(after_help = "Examples:\n  osctl certs -n 10.0.0.2\n  osctl certs revoke ./leaked-osconfig")]
+    Certs(certs::Args),
+    /// Replace the CAs of the node API and of Kubernetes on every node, and renew this osconfig
+    #[command(after_help = "Example:\n  osctl rotate-ca -n 10.0.0.2 --dry-run=false")]
+    RotateCa(rotate_ca::Args),
     /// Manage the keys whose upgrades nodes accept
     #[command(subcommand, after_help = "Example:\n  osctl trust list")]
     Trust(trust::Command),
@@ -146,6 +155,8 @@ pub async fn run(options: &Options, command: Command) -> Result<()> {
         Command::Reboot(args) => power::reboot(options, args).await,
         Command::Rollback(args) => power::rollback(options, args).await,
         Command::Upgrade(args) => upgrade::run(options, args).await,
+        Command::Certs(args) => certs::run(options, args).await,
+        Command::RotateCa(args) => rotate_ca::run(options, args).await,
         Command::Trust(command) => trust::run(options, command).await,
         Command::Reset(args) => reset::run(options, args).await,
         Command::Shutdown(args) => power::shutdown(options, args).await,

@@ -1,15 +1,16 @@
 //! From flags and the osconfig to the nodes that a command acts on.
 
 use std::path::{Path, PathBuf};
+use std::sync::Once;
+use std::time::SystemTime;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use base64::Engine;
 use corten_config::osconfig::{Context, OsConfig};
+use corten_pki::parse_fingerprint;
 
 use super::{Credentials, Endpoint, Node};
-use crate::files;
-
-const FINGERPRINT_BYTES: usize = 32;
+use crate::commands::certs::expiry_warning;
+use crate::{files, progress};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -48,12 +49,6 @@ impl InsecureOptions {
     }
 }
 
-fn parse_fingerprint(text: &str) -> Result<String, &'static str> {
-    let digest = base64::engine::general_purpose::STANDARD.decode(text.trim());
-    let is_digest = digest.is_ok_and(|digest| digest.len() == FINGERPRINT_BYTES);
-    is_digest.then(|| text.trim().to_owned()).ok_or("expected 44 characters of base64, as on the node's console")
-}
-
 impl Options {
     pub fn osconfig_path(&self) -> Result<PathBuf> {
         let given = self.osconfig.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -78,16 +73,35 @@ impl Options {
         find_context(config, &name)
     }
 
+    /// The endpoints and the nodes, from the flags or else from the context.
+    pub fn addresses(&self, context: &Context) -> (Vec<String>, Vec<String>) {
+        let choose = |flag: &Vec<String>, stored: &Vec<String>| if flag.is_empty() { stored } else { flag }.clone();
+        (choose(&self.endpoints, &context.endpoints), choose(&self.nodes, &context.nodes))
+    }
+
     pub fn nodes(&self) -> Result<Vec<Node>> {
+        self.reach(None)
+    }
+
+    /// These nodes, in place of the chosen ones.
+    pub fn nodes_at(&self, addresses: &[String]) -> Result<Vec<Node>> {
+        self.reach(Some(addresses))
+    }
+
+    fn reach(&self, addresses: Option<&[String]>) -> Result<Vec<Node>> {
+        static WARNED: Once = Once::new();
         let mut config = self.load_osconfig()?;
         let context = self.context(&mut config)?;
         let (Some(identity), false) = (&context.identity, context.cas.is_empty()) else {
             bail!("the osconfig's context needs all of `ca`, `crt` and `key`");
         };
-        let nodes = if self.nodes.is_empty() { &context.nodes } else { &self.nodes };
-        let endpoints = if self.endpoints.is_empty() { &context.endpoints } else { &self.endpoints };
+        if let Some(warning) = expiry_warning(&identity.certificate, SystemTime::now()) {
+            WARNED.call_once(|| progress::note(&warning));
+        }
+        let (endpoints, chosen) = self.addresses(context);
+        let nodes = addresses.unwrap_or(&chosen);
         let credentials = Credentials::mutual(&context.cas, identity)?;
-        let Some(fingerprint) = &self.unverified else { return plan(nodes, endpoints, &credentials) };
+        let Some(fingerprint) = &self.unverified else { return plan(nodes, &endpoints, &credentials) };
         ensure!(!self.nodes.is_empty(), "--unverified needs the node's address: give it with -n");
         plan(nodes, &[], &credentials.pinned(Vec::from_iter(fingerprint.clone())))
     }

@@ -47,6 +47,8 @@ pub enum DialError {
     NodeCertificateDates,
     #[error("the client certificate has expired by the node's clock: make a new osconfig from the cluster's secrets")]
     ClientExpired,
+    #[error("the client certificate has been revoked: an admin makes a new one with `osctl config new`")]
+    ClientRevoked,
     #[error("the node refused the client certificate ({0:?}): it must be from the node's CA and for clientAuth alone")]
     ClientRefused(AlertDescription),
     #[error("the node's certificate has the fingerprint {0}, not the one given: compare it with the node's console")]
@@ -147,6 +149,7 @@ impl Credentials {
                 DialError::NodeCertificateDates
             }
             Ok(AlertReceived(AlertDescription::CertificateExpired)) => DialError::ClientExpired,
+            Ok(AlertReceived(AlertDescription::CertificateRevoked)) => DialError::ClientRevoked,
             Ok(AlertReceived(alert)) if asked_for_certificate => DialError::ClientRefused(alert),
             Ok(error) => DialError::Protocol(endpoint.clone(), error),
         }

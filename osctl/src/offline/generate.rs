@@ -28,6 +28,9 @@ pub enum Command {
         /// Replace an existing file
         #[arg(short, long)]
         force: bool,
+        /// Take them from a control plane's config, as after `osctl rotate-ca`, in place of new ones
+        #[arg(long, value_name = "FILE")]
+        from_controlplane_config: Option<PathBuf>,
     },
     /// Generate controlplane.yaml, worker.yaml and an osconfig
     #[command(after_help = "Example:\n  osctl gen config demo https://10.0.0.2:6443 --with-secrets secrets.yaml")]
@@ -134,8 +137,12 @@ fn kubernetes_version(text: &str) -> Result<String, String> {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Secrets { output, force } => {
-            write_all(&[(output, SecretsBundle::generate(SystemTime::now())?.to_yaml())], force)
+        Command::Secrets { output, force, from_controlplane_config } => {
+            let secrets = match from_controlplane_config {
+                Some(path) => secrets_in(&path)?,
+                None => SecretsBundle::generate(SystemTime::now())?,
+            };
+            write_all(&[(output, secrets.to_yaml())], force)
         }
         Command::Config(options) => config(&options),
         Command::Schema { format: SchemaFormat::Json } => output::print(&corten_config::schema::json_schema()),
@@ -153,6 +160,14 @@ fn plan_ranges(options: &ConfigOptions) -> Result<Option<Ranges>> {
     let ranges = Ranges::plan(cluster, services, pods).map_err(anyhow::Error::msg)?;
     progress::note(&ranges.to_string());
     Ok(Some(ranges))
+}
+
+fn secrets_in(path: &std::path::Path) -> Result<SecretsBundle> {
+    let parsed = corten_config::parse(files::read_text(path)?.as_bytes());
+    let parsed =
+        parsed.map_err(|errors| refusal(&format!("{} is not a valid machine config", path.display()), &errors))?;
+    SecretsBundle::of(&parsed.config)
+        .context("only a control plane's config, with cluster.id and cluster.secret, has them all")
 }
 
 fn config(options: &ConfigOptions) -> Result<()> {

@@ -4,7 +4,6 @@ mod cluster;
 pub mod host;
 mod lan;
 mod node_registry;
-#[allow(dead_code)]
 mod nodes;
 mod patches;
 mod peers;
@@ -16,7 +15,6 @@ mod s3_server;
 mod sandbox;
 mod upgrades;
 mod workloads;
-#[allow(dead_code)]
 mod writer;
 
 use std::fs::{self, DirBuilder, File};

@@ -8,8 +8,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
-use ureq::Agent;
+use ureq::http::header::AUTHORIZATION;
+use ureq::http::{HeaderValue, Request};
+use ureq::middleware::MiddlewareNext;
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
+use ureq::{Agent, SendBody};
 
 use super::Cluster;
 
@@ -43,8 +46,8 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// With the credentials that the cluster's kubeconfig has now.
-fn agent(cluster: &Cluster) -> Result<Agent> {
+/// With the cluster's kubeconfig, or with its CA and a service account's token.
+fn agent(cluster: &Cluster, token: Option<&str>) -> Result<Agent> {
     let field = |path: &str| {
         let template = format!("{{{{index {path} | base64decode}}}}");
         cluster.kubectl("config view --raw --minify -o go-template --template").arg(template).run()
@@ -58,10 +61,15 @@ fn agent(cluster: &Cluster) -> Result<Agent> {
     let key = PrivateKey::from_pem(field(r#".users 0 "user" "client-key-data""#)?.as_bytes())?;
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::new_with_certs(&cas.collect::<Vec<_>>()))
-        .client_cert(Some(ClientCert::new_with_certs(&[certificate], key)))
+        .client_cert(token.is_none().then(|| ClientCert::new_with_certs(&[certificate], key)))
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
     let config = Agent::config_builder().proxy(None).tls_config(tls.build()).timeout_connect(Some(CONNECT_WITHIN));
-    Ok(config.timeout_global(Some(ANSWER_WITHIN)).build().into())
+    let bearer = token.map(|token| HeaderValue::try_from(format!("Bearer {token}"))).transpose()?;
+    let authorize = move |mut request: Request<SendBody>, next: MiddlewareNext| {
+        request.headers_mut().extend(bearer.clone().map(|bearer| (AUTHORIZATION, bearer)));
+        next.handle(request)
+    };
+    Ok(config.middleware(authorize).timeout_global(Some(ANSWER_WITHIN)).build().into())
 }
 
 fn write_until_stopped(url: &str, shared: &Shared) {
@@ -82,20 +90,18 @@ fn write_until_stopped(url: &str, shared: &Shared) {
 impl<'a> Writer<'a> {
     /// Returns after the first acknowledged write to the API server at this address.
     pub fn start(cluster: &'a Cluster<'a>, address: &str) -> Result<Self> {
+        Self::with_token(cluster, address, None)
+    }
+
+    /// Like a pod, which never reads its CA again.
+    pub fn with_token(cluster: &'a Cluster<'a>, address: &str, token: Option<&str>) -> Result<Self> {
         let (acknowledged, last_error, stop) = Default::default();
-        let shared = Arc::new(Shared { agent: Mutex::new(agent(cluster)?), acknowledged, last_error, stop });
+        let shared = Arc::new(Shared { agent: Mutex::new(agent(cluster, token)?), acknowledged, last_error, stop });
         let url = format!("https://{address}:6443/{CONFIG_MAPS}");
         let (its_url, its_shared) = (url.clone(), shared.clone());
         let thread = Some(std::thread::spawn(move || write_until_stopped(&its_url, &its_shared)));
         let writer = Self { cluster, url, shared, thread };
         writer.wait_for_more().map(|()| writer)
-    }
-
-    /// Takes up the cluster's kubeconfig again, after a rotation.
-    pub fn reload(&self) -> Result<()> {
-        let agent = agent(self.cluster)?;
-        *locked(&self.shared.agent) = agent;
-        Ok(())
     }
 
     /// Waits until a write that began after this call is acknowledged.

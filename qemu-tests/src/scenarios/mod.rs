@@ -5,6 +5,7 @@ pub mod availability;
 pub mod backups;
 pub mod bad_upgrades;
 pub mod by_hand;
+pub mod certificates;
 pub mod config_keys;
 pub mod disks;
 pub mod drain;

@@ -147,8 +147,9 @@ pub(super) fn authorizers(api_server: &Cursor) -> Vec<Object> {
             match item.get("type").required().text() {
                 Some("Webhook") => drop(item.get("webhook").required()),
                 Some(kind @ ("Node" | "RBAC" | "AlwaysAllow" | "AlwaysDeny")) => {
-                    if item.get("name").text() != Some(&kind.to_lowercase()) {
-                        item.get("name").error(format_args!("the API server expects {}", kind.to_lowercase()));
+                    let expected = kind.to_lowercase();
+                    if item.get("name").text() != Some(&expected) {
+                        item.get("name").error(format_args!("the API server expects {expected}"));
                     }
                 }
                 None => {}

@@ -12,6 +12,7 @@ mod patches;
 mod reference;
 mod refusals;
 mod review;
+mod rotation;
 mod traffic;
 
 use std::sync::LazyLock;

@@ -97,7 +97,7 @@ async fn fetch(node: &Node, args: &Args, printer: &RefCell<Printer<'_>>) -> Resu
     bail!("the node ended the watch")
 }
 
-async fn list(state: &mut StateClient<Transport>, request: ListRequest) -> Result<Vec<Resource>> {
+pub async fn list(state: &mut StateClient<Transport>, request: ListRequest) -> Result<Vec<Resource>> {
     let responses = state.list(request).await?.into_inner();
     Ok(responses.map_ok(|response| response.resource.unwrap_or_default()).try_collect().await?)
 }

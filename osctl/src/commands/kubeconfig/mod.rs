@@ -4,12 +4,15 @@ mod merge;
 
 use std::io::Read;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use corten_api::corten::IssueKubeconfigRequest;
+use corten_api::corten::certificate_service_client::CertificateServiceClient;
 use flate2::read::GzDecoder;
 use futures_util::TryStreamExt;
 
-use crate::connection::{Connection, Options, on_each};
+use crate::connection::{Connection, Options, on_each, only};
 use crate::{files, output, progress};
 
 const FILE_NAME: &str = "kubeconfig";
@@ -25,11 +28,20 @@ pub struct Args {
     #[arg(short, long, default_value_t = true, action = clap::ArgAction::Set, value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     merge: bool,
+    /// Issue it to this user, in place of an admin. It has only the rights that are bound to the user and groups
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Put the user in this group. May be given twice
+    #[arg(long, value_name = "NAME")]
+    group: Vec<String>,
+    /// How long it lasts [default: 2h with --user or --group, or else cluster.adminKubeconfig.certLifetime]
+    #[arg(long, value_parser = super::parse_duration, value_name = "DURATION")]
+    ttl: Option<Duration>,
 }
 
 pub async fn run(options: &Options, args: Args) -> Result<()> {
     let nodes = [options.one_node("kubeconfig")?];
-    let (fetched, outcome) = on_each(&nodes, async |node| fetch(&node.connect().await?).await).await;
+    let (fetched, outcome) = on_each(&nodes, async |node| issue(&node.connect().await?, &args).await).await;
     outcome?;
     let fetched = fetched.concat();
     let path = match args.path {
@@ -52,6 +64,18 @@ pub async fn run(options: &Options, args: Args) -> Result<()> {
     })?;
     progress::note(&report);
     Ok(())
+}
+
+async fn issue(connection: &Connection, args: &Args) -> Result<String> {
+    if args.user.is_none() && args.group.is_empty() && args.ttl.is_none() {
+        return fetch(connection).await;
+    }
+    // An unset shell variable must not make an admin.
+    ensure!(args.user.as_deref() != Some(""), "--user is empty");
+    let (user, groups) = (args.user.clone().unwrap_or_default(), args.group.clone());
+    let request = IssueKubeconfigRequest { user, groups, lifetime: args.ttl.map(TryInto::try_into).transpose()? };
+    let reply = CertificateServiceClient::new(connection.transport()).issue_kubeconfig(request).await?;
+    Ok(only(reply.into_inner().messages)?.kubeconfig)
 }
 
 /// A kubeconfig with a new admin certificate, as YAML.
