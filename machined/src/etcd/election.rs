@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::SERVICE;
 use super::client::{Client, call, within};
@@ -22,6 +23,22 @@ struct Holder {
     member: u64,
 }
 
+enum Renewal {
+    Until(Instant),
+    Unanswered,
+    LeaseIsGone,
+}
+
+async fn renew(client: Client, lease: i64, length: Duration) -> Renewal {
+    let (mut etcd, asked) = (client.raw(), Instant::now());
+    let answer = timeout(length, etcd.lease_keep_alive(lease)).await;
+    match answer {
+        Ok(Ok(_)) => Renewal::Until(asked + length),
+        Ok(Err(etcd_client::Error::LeaseKeepAliveError(_))) => Renewal::LeaseIsGone,
+        _ => Renewal::Unanswered,
+    }
+}
+
 /// An election that this node has won. If it is dropped, the others wait for its lease to end.
 pub struct Term {
     client: Client,
@@ -30,6 +47,9 @@ pub struct Term {
     /// By our clock, and so no later than etcd's.
     ends: Instant,
     revision: i64,
+    /// They overlap: one that etcd passed on to a dead leader hangs, and one to a busy member is only late.
+    renewals: JoinSet<Renewal>,
+    next_renewal: Instant,
 }
 
 impl Term {
@@ -61,7 +81,15 @@ impl Term {
                 let lease = call(client.raw().lease_grant(lease_seconds.into(), None)).await?.id();
                 let claim = Change::default().if_unchanged(key, revision).put_leased(key, &Holder { member }, lease)?;
                 let won = client.commit(claim).await?;
-                Ok(won.map(|revision| Self { client: client.clone(), lease, length, ends, revision }))
+                Ok(won.map(|revision| Self {
+                    client: client.clone(),
+                    lease,
+                    length,
+                    ends,
+                    revision,
+                    renewals: JoinSet::new(),
+                    next_renewal: Instant::now(),
+                }))
             };
             match within(length, attempt).await? {
                 Some(term) => return Ok(term),
@@ -72,21 +100,23 @@ impl Term {
 
     /// Renews the lease, and returns when it is lost: before another node can win. It is safe to cancel.
     pub async fn hold(&mut self) {
-        let period = self.length / 4;
         while Instant::now() < self.ends {
-            let asked = Instant::now();
-            // A call of its own each time: one that etcd passed on to a dead leader hangs for longer than the lease.
-            let renewal =
-                timeout_at(self.ends.min(asked + period), self.client.raw().lease_keep_alive(self.lease)).await;
-            let pause = match renewal {
-                Ok(Ok(_)) => {
-                    self.ends = asked + self.length;
-                    period
-                }
-                Ok(Err(etcd_client::Error::LeaseKeepAliveError(_))) => return,
-                _ => RETRY_AFTER,
+            if Instant::now() >= self.next_renewal {
+                self.renewals.spawn(renew(self.client.clone(), self.lease, self.length));
+                self.next_renewal = Instant::now() + self.length / 4;
+            }
+            let due = self.ends.min(self.next_renewal);
+            // Cancel safety: the renewals belong to the term, and go on.
+            let renewal = tokio::select! {
+                biased;
+                Some(renewal) = self.renewals.join_next() => renewal.unwrap_or(Renewal::Unanswered),
+                () = sleep_until(due) => continue,
             };
-            sleep_until(self.ends.min(asked + pause)).await;
+            match renewal {
+                Renewal::Until(ends) => self.ends = self.ends.max(ends),
+                Renewal::Unanswered => self.next_renewal = self.next_renewal.min(Instant::now() + RETRY_AFTER),
+                Renewal::LeaseIsGone => return,
+            }
         }
     }
 
