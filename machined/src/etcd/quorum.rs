@@ -1,6 +1,7 @@
 //! Whether the cluster can do without this member for a while.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::future::join_all;
@@ -39,6 +40,16 @@ fn check_count(voters: usize) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// It never returns.
+async fn keep_turn(client: Client, lease: i64) {
+    let mut etcd = client.raw();
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        // The last renewal tells whether the turn has held.
+        let _ = etcd.lease_keep_alive(lease).await;
+    }
+}
+
 async fn take_turn(node: &ControlPlaneFacts) -> anyhow::Result<bool> {
     let survey = Survey::new(node)?;
     // A member that is out of sync adds nothing to the quorum, and the new settings may be its cure.
@@ -47,8 +58,13 @@ async fn take_turn(node: &ControlPlaneFacts) -> anyhow::Result<bool> {
     if local.client.commit(Change::default().if_unchanged(TURN, 0).put_leased(TURN, &(), lease)?).await?.is_none() {
         return Ok(false);
     }
-    survey.examine(&mut local.view).await;
-    Ok(local.view.can_spare(local.view.seen_by) && local.client.raw().lease_keep_alive(lease).await.is_ok())
+    // A member that is silent takes longer to examine than a turn lasts.
+    let keeping = keep_turn(local.client.clone(), lease);
+    tokio::select! {
+        () = survey.examine(&mut local.view) => {}
+        () = keeping => {}
+    }
+    Ok(local.view.can_spare(local.view.seen_by) && call(local.client.raw().lease_keep_alive(lease)).await.is_ok())
 }
 
 /// Has the members take up new settings one at a time, and only while the others keep the quorum.
