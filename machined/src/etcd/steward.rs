@@ -221,7 +221,12 @@ impl Controller for Steward {
                 }
                 recorded.save(&store)?;
             }
-            Step::StartOver => Pause::begin(&store).await?.clear(Fate::SetAside).await?,
+            Step::StartOver => {
+                // A learner's copy of this very cluster must not replace what was set aside before it joined.
+                let is_copy = membership.as_ref().and_then(|it| it.ids).is_some_and(|ids| ids.cluster == view.cluster);
+                let fate = if is_copy { Fate::Delete } else { Fate::SetAside };
+                Pause::begin(&store).await?.clear(fate).await?;
+            }
             Step::StayOut => {
                 tracing::warn!("this node was removed from etcd");
                 data::set_departed(true)?;
