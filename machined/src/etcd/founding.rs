@@ -86,6 +86,8 @@ pub async fn found_from(
     let membership = Membership { restored_at: Some(jiff::Timestamp::now().as_second()), ..first_member(node)? };
     let (peer_url, token) = (peer_url(membership.peer_address), membership.token.clone().unwrap_or_default());
     let restored = restore(&Founder { name: node.name.clone(), peer_url, token }).await?;
+    // A restore can take minutes, in which the other control planes may have come back.
+    look_around(store, node).await?;
 
     let pause = Pause::begin(store).await?;
     pause.clear(Fate::SetAside).await?;
