@@ -97,6 +97,11 @@ fn service(node: &ControlPlaneFacts, membership: &Membership, binary: &EtcdBinar
         // Values that suit the first node would have this one found a second cluster.
         extra_args.retain(|name, _| !matches!(name.as_str(), "initial-cluster" | "initial-cluster-state"));
     }
+    if membership.token.is_some() {
+        // With a fixed one, a cluster founded here anew would have the old one's id, and the old members would take
+        // themselves for removed and delete their data.
+        extra_args.remove("initial-cluster-token");
+    }
     program.args = flags.with_extra(&extra_args);
     program.files_digest = folder.digest();
     // A full database still serves reads and deletions, and the API server is how one makes room.
