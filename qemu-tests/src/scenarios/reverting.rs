@@ -23,11 +23,11 @@ struct Target<'a> {
 
 impl Target<'_> {
     fn osctl(self, words: &str) -> Program {
-        self.cluster.osctl(&format!("{words} -e {} -n {}", self.endpoint, self.node))
+        self.cluster.osctl(&format!("-e {} -n {} {words}", self.endpoint, self.node))
     }
 
     fn talosctl(self, words: &str) -> Program {
-        self.cluster.talosctl(&format!("{words} -e {} -n {}", self.endpoint, self.node))
+        self.cluster.talosctl(&format!("-e {} -n {} {words}", self.endpoint, self.node))
     }
 
     /// Waits until the newest config has this outcome and reason.
