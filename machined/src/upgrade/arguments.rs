@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::trial::{RECHECK, STEADY};
 use super::{Activity, health};
-use crate::lifecycle::{self, Power, PowerOperation};
+use crate::lifecycle::{self, ConfigTrial, Power, PowerOperation};
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Pass, Wiring};
 use crate::storage;
@@ -122,7 +122,9 @@ impl Controller for KernelArguments {
         if corten_node::in_sandbox() && !active.config.machine.host.kernel_arguments.is_empty() {
             pass.waiting("a kernel of its own: a sandbox takes no kernel arguments");
         }
-        let has_passed = self.healthy_since.is_some_and(|since| since.elapsed() >= STEADY);
+        let is_steady = self.healthy_since.is_some_and(|since| since.elapsed() >= STEADY);
+        // A boot that reverts their config must not run with them, so they pass only once it has.
+        let has_passed = is_steady && ConfigTrial::current(pass).is_none();
         let inputs = (spawn_blocking(wanted).await??, Activity::current(pass), has_passed);
         let step = match self.last.take().filter(|(last, _)| *last == inputs) {
             Some((_, step)) => step,
@@ -132,7 +134,7 @@ impl Controller for KernelArguments {
             }
         };
         self.last = Some((inputs, step));
-        if step != Step::Judge && cmdline::is_on_trial() {
+        if (step != Step::Judge || is_steady) && cmdline::is_on_trial() {
             InitRequest::EndTrial.send()?;
         }
         match step {
