@@ -76,9 +76,9 @@ impl Controller for KernelSettings {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        // The API's port lies in the range of outgoing connections. One could take it while apid restarts.
-        let mut wanted =
-            BTreeMap::from([("net/ipv4/ip_local_reserved_ports".to_owned(), corten_api::PORT.to_string())]);
+        // apid's ports lie in the range of outgoing connections. One could take them while apid restarts.
+        let ports = format!("{}-{}", corten_api::PORT, corten_api::JOIN_PORT);
+        let mut wanted = BTreeMap::from([("net/ipv4/ip_local_reserved_ports".to_owned(), ports)]);
         let Some(active) = MachineConfig::active(pass) else { return apply(pass, &wanted, BTreeMap::new()).await };
         let (host, mut sysfs) = (&active.config.machine.host, BTreeMap::new());
         if !corten_node::in_sandbox() {
