@@ -109,7 +109,10 @@ impl Applier {
                     is_in_effect = true;
                     ConfigTrial::update(store, id, |trial| trial.in_effect_since = Some(since_boot()));
                 }
-                let evidence = if is_in_effect { applier.gather(&trial.judge).await } else { Evidence::NotGathered };
+                let evidence = match is_in_effect {
+                    true => applier.gather(&trial.judge).await,
+                    false => Evidence::Against("it did not take effect in time".to_owned()),
+                };
                 let turn = applier.one_at_a_time.lock().await;
                 let judged = applier.judge(id, evidence).await;
                 drop(turn);
