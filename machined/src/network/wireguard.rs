@@ -60,6 +60,7 @@ pub struct Wireguard {
 
 impl Controller for Wireguard {
     const NAME: &'static str = "wireguard";
+    const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
         wiring.input::<MachineConfig>().input::<LinkStatus>().input::<ResolverStatus>().input::<NodeAddress>();
@@ -79,8 +80,16 @@ impl Controller for Wireguard {
         // Keys and literal endpoints go first: the name server may be at the far end of a tunnel.
         let mut statuses = BTreeMap::new();
         for look_up in [false, true] {
-            for (name, wanted) in &links {
-                let endpoints = endpoints(name, &wanted.peers, look_up, pass).await;
+            // All at once, since a config's trial waits for the pass.
+            let mut searches = Vec::new();
+            for (_, wanted) in &links {
+                searches.push(endpoints(&wanted.peers, look_up));
+            }
+            let found = join_all(searches).await;
+            for ((name, wanted), (endpoints, failures)) in links.iter().zip(found) {
+                for (host, error) in failures {
+                    pass.failed(format!("{name}: looking up {host}"), error);
+                }
                 match self.configure(name, wanted, endpoints).await {
                     Ok(status) => _ = statuses.insert((*name).to_owned(), status),
                     Err(error) if look_up => pass.failed(name, error),
@@ -142,7 +151,8 @@ impl Wireguard {
     }
 }
 
-async fn endpoints(link: &str, peers: &[WireguardPeer], look_up: bool, pass: &mut Pass) -> Endpoints {
+/// Also gives the hosts that could not be looked up.
+async fn endpoints(peers: &[WireguardPeer], look_up: bool) -> (Endpoints, Vec<(String, std::io::Error)>) {
     let with_endpoint = peers.iter().filter_map(|peer| Some((peer.public_key.clone(), peer.endpoint.clone()?)));
     let mut lookups = Vec::new();
     for (key, (host, port)) in
@@ -153,14 +163,14 @@ async fn endpoints(link: &str, peers: &[WireguardPeer], look_up: bool, pass: &mu
             (key, host, found.unwrap_or_else(|late| Err(late.into())).map(Vec::from_iter))
         });
     }
-    let mut endpoints = Endpoints::new();
+    let (mut endpoints, mut failures) = (Endpoints::new(), Vec::new());
     for (key, host, found) in join_all(lookups).await {
         match found {
             Ok(addresses) => _ = endpoints.insert(key, addresses),
-            Err(error) => pass.failed(format!("{link}: looking up {host}"), error),
+            Err(error) => failures.push((host, error)),
         }
     }
-    endpoints
+    (endpoints, failures)
 }
 
 fn allowed_ips(peer: &WireguardPeerParsed) -> BTreeSet<IpNet> {

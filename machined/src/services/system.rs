@@ -33,6 +33,7 @@ struct Coldplug;
 
 impl Controller for Coldplug {
     const NAME: &'static str = "devices";
+    const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
         wiring.input::<super::ServiceStatus>().input::<MachineConfig>();
@@ -55,6 +56,10 @@ impl Controller for Coldplug {
         }
         // Network cards come first, since the API waits for them.
         tool::run("udevadm", &["trigger", "--action=add", "--prioritized-subsystem=virtio,pci,net,block"], "").await?;
+        // A rule can rename a link, which must happen before the config is confirmed. A slow device is no failure.
+        if done.is_some() {
+            let _ = tool::run("udevadm", &["settle", "--timeout=10"], "").await;
+        }
         Ok(std::fs::write(COLDPLUG_DONE, rules)?)
     }
 }

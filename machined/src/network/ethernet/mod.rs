@@ -34,6 +34,7 @@ pub struct Ethernet {
 
 impl Controller for Ethernet {
     const NAME: &'static str = "ethernet";
+    const IS_GATEKEEPER: bool = true;
 
     fn wire(wiring: &Wiring) {
         wiring.input::<MachineConfig>().input::<LinkStatus>().output::<EthernetStatus>();
