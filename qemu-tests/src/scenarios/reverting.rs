@@ -72,7 +72,7 @@ pub fn a_config_that_cuts_off_the_api_is_reverted(env: &Env) -> Result<()> {
         let (node, address) = (cluster.node(), cluster.node().address.as_str());
         let target = Target { cluster, endpoint: address, node: address };
         step("a first config that fails ends in maintenance mode", || {
-            let apply = || cluster.osctl_insecure("apply-config -f").arg(cluster.file("controlplane.yaml"));
+            let apply = || cluster.osctl_insecure("apply-config").arg("-f").arg(cluster.file("controlplane.yaml"));
             apply().words("--timeout 2s -p").arg(BLOCK_ALL).run()?;
             cluster.eventually(|| {
                 let revisions = cluster.osctl_insecure("get configrevisions").within(Duration::from_secs(1));
