@@ -22,6 +22,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 pub struct PodPeer {
     pub addresses: Vec<IpAddr>,
     pub pod_subnets: Vec<IpNet>,
+    /// Set by the API server, in a form that sorts by time.
+    pub created: String,
 }
 
 impl Resource for PodPeer {
@@ -35,6 +37,7 @@ impl PodPeer {
         Some(Self {
             addresses: internal.filter_map(|it| it["address"].as_str()?.parse().ok()).collect(),
             pod_subnets: serde_json::from_value(object["spec"]["podCIDRs"].clone()).ok()?,
+            created: object["metadata"]["creationTimestamp"].as_str()?.to_owned(),
         })
     }
 }

@@ -3,7 +3,7 @@
 //! All of it follows from the Node objects, so nodes exchange nothing else: a tunnel end has the first address of
 //! each of its node's pod subnets, and a hardware address made from the first of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -40,22 +40,26 @@ fn mac_of(peer: &PodPeer) -> Option<Mac> {
 /// `None` while there is no other node to reach.
 pub fn tunnel<'a>(cluster: &[IpNet], own: &PodPeer, others: impl Iterator<Item = &'a PodPeer>) -> Option<Tunnel> {
     let (local, mac) = (*own.addresses.first()?, mac_of(own)?);
-    let (mut taken, mut entries) = (BTreeSet::new(), BTreeSet::new());
+    // From the first address of each subnet to its last.
+    let mut taken: BTreeMap<_, _> = own.pod_subnets.iter().map(|it| (it.network(), it.broadcast())).collect();
+    let (mut others, mut entries) = (Vec::from_iter(others), BTreeSet::new());
+    // A kubelet can register with subnets of its choice, so the older Node keeps what two claim.
+    others.sort_by(|a, b| a.created.cmp(&b.created));
     for peer in others {
         let remote = peer.addresses.iter().find(|address| address.is_ipv4() == local.is_ipv4());
         let (Some(remote), Some(mac)) = (remote, mac_of(peer)) else { continue };
         // A Node under a former name of this node, or one that claims what is not its own, gets no traffic.
         let is_sound = |subnet: &IpNet| {
+            let nearest = taken.range(..=subnet.broadcast()).next_back();
             cluster.iter().any(|range| range.contains(subnet))
-                && !taken.contains(&subnet.network())
-                && !own.pod_subnets.iter().any(|own| subnet.contains(own) || own.contains(subnet))
+                && nearest.is_none_or(|(_, last)| *last < subnet.network())
         };
         if *remote == local || !peer.pod_subnets.iter().all(is_sound) {
             continue;
         }
         entries.insert(Entry::Remote(mac, *remote));
         for subnet in &peer.pod_subnets {
-            taken.insert(subnet.network());
+            taken.insert(subnet.network(), subnet.broadcast());
             entries.extend([Entry::Neighbour(subnet.network(), mac), Entry::Route(subnet.trunc())]);
         }
     }
@@ -72,7 +76,7 @@ mod tests {
 
     fn peer(host: u8, subnets: &[&str]) -> PodPeer {
         let pod_subnets = subnets.iter().map(|subnet| subnet.parse().unwrap()).collect();
-        PodPeer { addresses: vec![[192, 0, 2, host].into()], pod_subnets }
+        PodPeer { addresses: vec![[192, 0, 2, host].into()], pod_subnets, created: format!("{host:03}") }
     }
 
     fn cluster() -> Vec<IpNet> {
@@ -86,6 +90,15 @@ mod tests {
             assert_eq!(tunnel(&cluster(), &own, [peer(2, &[other])].iter()), None, "{other}");
         }
         assert_eq!(tunnel(&cluster(), &own, [peer(1, &["10.244.2.0/24"])].iter()), None);
+    }
+
+    #[test]
+    fn a_later_node_takes_no_part_of_an_earlier_ones_subnet() {
+        let (own, earlier) = (peer(1, &["10.244.1.0/24"]), peer(2, &["10.244.2.0/24"]));
+        for claim in ["10.244.2.0/24", "10.244.2.128/25", "10.244.2.0/23"] {
+            let both = tunnel(&cluster(), &own, [&peer(3, &[claim]), &earlier].into_iter());
+            assert_eq!(both, tunnel(&cluster(), &own, [&earlier].into_iter()), "{claim}");
+        }
     }
 
     proptest! {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use corten_api::corten::kubernetes_service_client::KubernetesServiceClient;
 use corten_api::corten::{KubernetesUpgradeRequest, KubernetesUpgradeStage as Stage};
 
-use super::parse_duration;
+use super::{members, parse_duration};
 use crate::connection::{Node, Options, on_each};
 use crate::progress::{self, Progress};
 
@@ -46,7 +46,7 @@ async fn run_stage(node: &Node, args: &Args, stage: Stage, dry_run: bool) -> Res
 }
 
 pub async fn run(options: &Options, args: Args) -> Result<()> {
-    let nodes = options.nodes()?;
+    let nodes = members::all(options).await?;
     if nodes.len() == 1 {
         return on_each(&nodes, async |node| run_stage(node, &args, Stage::Whole, args.dry_run).await).await.1;
     }

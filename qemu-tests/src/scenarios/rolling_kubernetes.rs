@@ -44,8 +44,7 @@ fn start_old(cluster: &Cluster) -> Result<()> {
 pub fn kubernetes_is_upgraded_node_by_node(env: &Env) -> Result<()> {
     env.with_cluster(Provisioner::Sandbox, "--controlplanes 2 --workers 1 --vip --skip-config", |cluster| {
         step("the old version runs", || start_old(cluster))?;
-        let all = Vec::from_iter(cluster.nodes.iter().map(|node| node.cluster_address.as_str())).join(",");
-        let upgrade = || cluster.osctl(&format!("upgrade-k8s --timeout 5m --to {NEW} -n {all}"));
+        let upgrade = || cluster.osctl(&format!("upgrade-k8s --timeout 5m --to {NEW}"));
         step("no API server restarts while another is away", || {
             let second = &cluster.nodes[1];
             cluster.osctl_on(second, "service kube-apiserver stop").run()?;
