@@ -12,6 +12,7 @@ use crate::connection::{Node, Options};
 
 #[derive(Deserialize)]
 struct Member {
+    hostname: String,
     addresses: Vec<IpAddr>,
 }
 
@@ -28,7 +29,7 @@ pub async fn all(options: &Options) -> Result<Vec<Node>> {
         }
         for resource in members {
             let member: Member = serde_saphyr::from_str(&resource.spec.unwrap_or_default().yaml_spec)?;
-            names.extend(member.addresses.first().map(IpAddr::to_string));
+            names.push(member.addresses.first().map_or(member.hostname, IpAddr::to_string));
         }
     }
     options.nodes_at(&names)

@@ -9,7 +9,7 @@ use corten_config::osconfig::{Context, admin_request};
 use corten_config::rotation::{Authority, Rotation, Stage};
 
 use super::{apply_config, certs, config, members};
-use crate::connection::{Node, Options, on_each};
+use crate::connection::{Connection, Node, Options, on_each};
 use crate::progress::Progress;
 use crate::{files, progress};
 
@@ -50,16 +50,18 @@ fn parse(text: &str) -> Result<Config> {
     Ok(corten_config::parse_stored(text.as_bytes()).context("reading the node's config")?.config)
 }
 
+async fn fetch_config(connection: &Connection) -> Result<Config> {
+    parse(&apply_config::fetch_revision(connection, 0).await?.text)
+}
+
 async fn survey(options: &Options, args: &Args) -> Result<Vec<(String, Config)>> {
     let nodes = if args.control_plane_nodes.is_empty() {
         members::all(options).await?
     } else {
         options.nodes_at(&[&args.control_plane_nodes[..], &args.worker_nodes].concat())?
     };
-    let (configs, outcome) = on_each(&nodes, async |node| {
-        Ok((node.name.clone(), parse(&apply_config::fetch_revision(&node.connect().await?, 0).await?.text)?))
-    })
-    .await;
+    let (configs, outcome) =
+        on_each(&nodes, async |node| Ok((node.name.clone(), fetch_config(&node.connect().await?).await?))).await;
     outcome.context("a node that missed the rotation would be cut off, so each must answer or be removed first")?;
     Ok(configs)
 }
@@ -126,8 +128,15 @@ pub async fn run(options: &Options, args: Args) -> Result<()> {
 async fn advance(node: &Node, rotation: &Rotation, stage: Stage, limit: Duration) -> Result<()> {
     let progress = Progress::new(&node.name);
     let step = async {
-        // Restarting this node's services while they are unwell could be the loss that stops the cluster.
-        settle(node, rotation.authority, &progress).await?;
+        let config = node.retry(&progress, async |connection| fetch_config(&connection).await).await?;
+        let (is_worker, is_done) = (config.control_plane.is_none(), rotation.patch(stage, &config)?.is_none());
+        // A worker's certificates follow the control planes', which can be a stage ahead of its config.
+        if is_worker && is_done && stage == Stage::Trust {
+            return Ok(());
+        }
+        if !is_worker {
+            settle(node, rotation.authority, &progress).await?;
+        }
         let change = |text: &str| match rotation.patch(stage, &parse(text)?)? {
             Some(patch) => Ok(corten_config::patch(text.as_bytes(), &[patch])?),
             None => Ok(text.to_owned()),
