@@ -43,6 +43,11 @@ impl Sealer {
         hex::encode(&hmac::sign(&self.0, b"id").as_ref()[..8])
     }
 
+    /// Tells whether two secrets are the same, and nothing else about them.
+    pub fn fingerprint(&self, secret: &str) -> String {
+        hex::encode(hmac::sign(&self.0, format!("fingerprint:{secret}").as_bytes()))
+    }
+
     fn chunks<R>(&self, header: &[u8], source: R, seals: bool) -> io::Result<Chunks<R>> {
         let key = UnboundKey::new(&AES_256_GCM, hmac::sign(&self.0, header).as_ref()).map_err(io::Error::other)?;
         let ready = Cursor::new(if seals { header.to_vec() } else { Vec::new() });

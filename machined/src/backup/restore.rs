@@ -137,5 +137,6 @@ async fn mend(client: &Client, control_plane: &ControlPlane) -> anyhow::Result<(
         call(etcd.delete(leased.key(), None)).await?;
     }
     client.commit(Change::default().delete(LINEAGE_KEY)).await?;
+    encryption::declare_keys(client, control_plane).await?;
     policy::carry_into(client, &Sealer::of(control_plane)).await
 }

@@ -8,6 +8,7 @@ use corten_node::accounts;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::agreement::agrees;
 use super::ring::{Keys, Known, Ring, can_mix};
 use super::{FILE_FLAG, LOADED_PREFIX, RELOAD_FLAG, RING_KEY, overriding_flag};
 use crate::containers::Component;
@@ -150,9 +151,21 @@ impl Controller for KeyFollower {
             pass.remove::<EncryptionKeys>(EncryptionKeys::ID);
             return Ok(());
         };
-        let read = async { ring(&self.etcd.client(pass, RING_KEY).await?).await }.await;
+        let read = async {
+            let client = self.etcd.client(pass, RING_KEY).await?;
+            let (ring, _) = ring(&client).await?;
+            anyhow::Ok((agrees(&client, &ring, &node.control_plane).await?, ring))
+        };
+        let read = read.await;
         // The API server waits for this, so a long back-off would delay it.
-        let (ring, _) = read.inspect_err(|_| pass.recheck_in(Duration::from_millis(250)))?;
+        let (is_agreed, ring) = read.inspect_err(|_| pass.recheck_in(Duration::from_millis(250)))?;
+        if !is_agreed {
+            pass.remove::<EncryptionKeys>(EncryptionKeys::ID);
+            anyhow::bail!(
+                "cluster.secretboxEncryptionSecret or aescbcEncryptionSecret is not the cluster's. Run `osctl etcd leave`, \
+                 apply a config with the keys of the other control planes, and run `osctl etcd join`"
+            );
+        }
         self.install(pass, &ring, &node.control_plane).await?;
 
         let Some(membership) = pass.get::<Membership>(Membership::ID).filter(|_| ring.rotating_to.is_some()) else {

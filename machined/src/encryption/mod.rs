@@ -3,6 +3,7 @@
 //! etcd says which keys are in use. Until the first rotation those are the machine config's, and no rotation changes
 //! the config. The API server rereads its keys each minute, so it never restarts for one.
 
+mod agreement;
 mod follow;
 mod ring;
 mod rotation;
@@ -10,6 +11,7 @@ mod secrets;
 
 use corten_config::ControlPlane;
 
+pub use agreement::declare_keys;
 pub use follow::{EncryptionKeys, once_keys_are_known, set_flags};
 pub use rotation::{begin, progress};
 pub use secrets::check_readable;

@@ -53,6 +53,10 @@ impl Ring {
         self.names.first().map_or("", String::as_str)
     }
 
+    pub fn uses_config(&self) -> bool {
+        self.names.iter().any(|name| name == CONFIG)
+    }
+
     pub fn with_new_key(mut self, sealer: &Sealer) -> anyhow::Result<Self> {
         let name = format!("corten-{}", hex::encode(random_bytes::<6>()?));
         self.sealed.insert(name.clone(), hex::encode(sealer.seal(&BASE64_STANDARD.encode(random_bytes::<32>()?))?));

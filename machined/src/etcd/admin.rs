@@ -134,7 +134,7 @@ pub async fn forfeit_leadership(store: &Store) -> anyhow::Result<Option<String>>
     Ok(cluster.unseat(own).await?.map(|heir| heir.name.clone()))
 }
 
-pub(super) fn has_peers(store: &Store) -> anyhow::Result<bool> {
+pub fn has_peers(store: &Store) -> anyhow::Result<bool> {
     Ok(Membership::is_active(store)? && !Acquaintances::load()?.peers.is_empty())
 }
 

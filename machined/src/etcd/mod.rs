@@ -23,7 +23,7 @@ mod survey;
 mod version;
 mod view;
 
-pub use admin::{forfeit_leadership, hand_over, leave, leave_for_reset, must_leave, rejoin, remove_member};
+pub use admin::{forfeit_leadership, hand_over, has_peers, leave, leave_for_reset, must_leave, rejoin, remove_member};
 pub use binary::prepare_for_upgrade;
 pub use checkup::faults;
 pub use data::Interruption;

@@ -103,6 +103,9 @@ fn check_change(store: &Store, new: &Config, new_trust: &ApiTrust) -> Result<Vec
     let has_no_cluster = ephemeral_is_ready(store) && matches!(Membership::load(), Ok(None));
     let Some(old) = MachineConfig::active(store).filter(|_| !has_no_cluster) else { return Ok(Vec::new()) };
     change::check_cluster(&old.config, new)?;
+    if crate::etcd::has_peers(store).unwrap_or(true) {
+        change::check_shared_keys(&old.config, new)?;
+    }
     let api_server = Component::ApiServer.name();
     // An image that could not be pulled has never run, and may be taken back.
     if store.get::<ComponentBinary>(api_server).is_some_and(|binary| binary.path.is_some())

@@ -45,6 +45,17 @@ pub fn check_cluster(old: &Config, new: &Config) -> Result<(), String> {
     faults.iter().find(|(_, is_so, _)| *is_so).map_or(Ok(()), |(key, _, why)| Err(format!("cluster.{key}: {why}")))
 }
 
+/// For a control plane that is one of several. A new secretbox key would encrypt at once.
+pub fn check_shared_keys(old: &Config, new: &Config) -> Result<(), String> {
+    let has_key = |config: &Config| config.control_plane.as_ref().is_some_and(|it| it.secretbox_secret.is_some());
+    if has_key(old) || !has_key(new) {
+        return Ok(());
+    }
+    Err("cluster.secretboxEncryptionSecret: the other control planes could not read what this one writes with it; \
+         use `osctl rotate-encryption-key`"
+        .to_owned())
+}
+
 fn minor_version(image: &ImageRef) -> Option<u32> {
     image.tag.as_ref()?.strip_prefix("v1.")?.split('.').next()?.parse().ok()
 }
