@@ -40,6 +40,11 @@ fn kept() -> anyhow::Result<Kept> {
     Ok(state_file::load(STATE_FILE)?.unwrap_or_else(|| Kept { in_use: Ring::default().names, keys: Known::new() }))
 }
 
+/// Also while the first rotation is under way.
+pub fn was_rotated() -> anyhow::Result<bool> {
+    Ok(kept()?.in_use != Ring::default().names)
+}
+
 pub(super) async fn ring(client: &Client) -> anyhow::Result<(Ring, i64)> {
     Ok(client.get::<Ring>(RING_KEY).await?.map_or_else(Default::default, |ring| (ring.value, ring.revision)))
 }

@@ -12,7 +12,7 @@ mod secrets;
 use corten_config::ControlPlane;
 
 pub use agreement::declare_keys;
-pub use follow::{EncryptionKeys, once_keys_are_known, set_flags};
+pub use follow::{EncryptionKeys, once_keys_are_known, set_flags, was_rotated};
 pub use rotation::{begin, progress};
 pub use secrets::check_readable;
 

@@ -4,6 +4,7 @@
 
 mod arguments;
 mod disk;
+mod downgrade;
 mod health;
 mod receive;
 mod release;

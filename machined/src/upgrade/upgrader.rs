@@ -5,15 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use corten_config::VirtualLink;
 use corten_disk::slots::{Cause, State, Upgrade};
 use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 
 use super::disk::{boot_id, enter_running_system, now, on_slots};
 use super::release::installed;
-use super::{Activity, Release, health, trial};
+use super::{Activity, Release, downgrade, health, trial};
 use crate::lifecycle::{self, Power, PowerOperation};
-use crate::machine_config::MachineConfig;
 use crate::runtime::Store;
 use crate::{containers, etcd, facts, kubernetes, storage};
 
@@ -138,6 +136,7 @@ impl Reservation {
         let system = installed(manifest, &release.root);
         // Whatever can refuse the release does so while the idle slot still holds the way back.
         check_undisturbed(store)?;
+        downgrade::check(store, &system.version)?;
         etcd::prepare_for_upgrade(store, &system.etcd_version).await?;
         match containers::retain_binaries(store).await {
             Err(error) if self.options.force => tracing::warn!("{error:#}"),
@@ -211,7 +210,7 @@ async fn roll_back(store: &Store) -> Result<()> {
         Ok(system)
     });
     let system = system.await?;
-    check_links_survive(store, &system.version)?;
+    downgrade::check(store, &system.version)?;
     etcd::prepare_for_upgrade(store, &system.etcd_version).await?;
     // A rollback is the way out for a broken node, so it goes ahead without them.
     if let Err(error) = containers::retain_binaries(store).await {
@@ -228,20 +227,6 @@ async fn roll_back(store: &Store) -> Result<()> {
         record_failure(store, error).await;
     }
     switched
-}
-
-/// The first release loads a config with these links but makes none, and a rollback has no trial to notice that.
-fn check_links_survive(store: &Store, version: &str) -> Result<()> {
-    let Some(active) = MachineConfig::active(store) else { return Ok(()) };
-    let network = &active.config.network;
-    let is_plain = network.aliases.is_empty()
-        && network.interfaces.iter().all(|link| matches!(link.made, None | Some(VirtualLink::Dummy)));
-    ensure!(
-        is_plain || version != "0.1.0" || version == facts::version(),
-        "release 0.1.0 has no bonds, bridges, VLANs, WireGuard or link aliases, so the node could be out of reach; \
-         apply a config without them first"
-    );
-    Ok(())
 }
 
 fn new_record() -> Result<Upgrade> {
