@@ -43,12 +43,21 @@ fn reserved(config: &Config) -> Reserved {
     Reserved { names: Server::at_endpoint(cluster).host.parse().into_iter().chain(shared).collect(), subnets }
 }
 
-fn current(ca: &CertificateAuthority, request: &LeafRequest, held: &[Certificate]) -> Result<Issued> {
-    let now = SystemTime::now();
-    if let Some(good) = held.iter().find(|certificate| ca.still_issues(certificate, request, now)) {
+/// The time to judge `held` at. If that was issued later than `now`, only a time server can say whose clock was wrong.
+fn time_for(held: &Certificate, now: SystemTime, follows_a_server: bool) -> SystemTime {
+    let issued_at = held.not_after().checked_sub(LEAF_LIFETIME).unwrap_or(now);
+    if follows_a_server { now } else { now.max(issued_at) }
+}
+
+fn is_good(store: &Store, ca: &CertificateAuthority, request: &LeafRequest, held: &Certificate) -> bool {
+    ca.still_issues(held, request, time_for(held, SystemTime::now(), crate::time::follows_a_server(store)))
+}
+
+fn current(store: &Store, ca: &CertificateAuthority, request: &LeafRequest, held: &[Certificate]) -> Result<Issued> {
+    if let Some(good) = held.iter().find(|certificate| is_good(store, ca, request, certificate)) {
         return Ok((good.clone(), None));
     }
-    let issued = ca.issue(request, now)?;
+    let issued = ca.issue(request, SystemTime::now())?;
     Ok((issued.certificate, Some(issued.key)))
 }
 
@@ -58,16 +67,20 @@ fn api_request(names: impl IntoIterator<Item = San>) -> LeafRequest {
 
 /// Without the ledger nobody can say whose a name is. The address that the call comes from is proved all the same,
 /// and lets the owner reach the worker before the cluster is bootstrapped.
-fn provisional(ca: &CertificateAuthority, member: &Member, application: &Application) -> Result<Option<Issued>> {
+fn provisional(
+    store: &Store,
+    ca: &CertificateAuthority,
+    member: &Member,
+    application: &Application,
+) -> Result<Option<Issued>> {
     let source = San::Ip(application.claim.source);
-    let serves = |held: &Certificate| {
-        held.sans().contains(&source) && ca.still_issues(held, &api_request(held.sans()), SystemTime::now())
-    };
+    let serves =
+        |held: &Certificate| held.sans().contains(&source) && is_good(store, ca, &api_request(held.sans()), held);
     if application.held.iter().any(serves) {
         return Ok(None);
     }
     let proved = member.sans().filter(|name| *name == source || matches!(name, San::Ip(own) if own.is_loopback()));
-    current(ca, &api_request(proved), &application.held).map(Some)
+    current(store, ca, &api_request(proved), &application.held).map(Some)
 }
 
 async fn change_members<R: Send>(
@@ -105,14 +118,14 @@ pub async fn admit(store: &Store, application: Application) -> Result<Grant> {
             Ok(bound) => member = bound,
             Err(error) if error.is::<Refused>() => return Err(error),
             Err(error) => {
-                let api = provisional(&control_plane.os_ca, &member, &application)?;
+                let api = provisional(store, &control_plane.os_ca, &member, &application)?;
                 let waiting_for = format!("its name to be bound ({error:#})");
                 return Ok(Grant { members: Members::new(), api, kubernetes: Vec::new(), waiting_for });
             }
         }
     }
 
-    let api = current(&control_plane.os_ca, &api_request(member.sans()), held)?;
+    let api = current(store, &control_plane.os_ca, &api_request(member.sans()), held)?;
     let mut grant = Grant {
         members: known_members(store, config)?,
         api: Some(api),
@@ -132,7 +145,7 @@ pub async fn admit(store: &Store, application: Application) -> Result<Grant> {
         let names = member.sans().filter(|name| !matches!(name, San::Ip(address) if address.is_loopback()));
         let server = LeafRequest::new(&client.common_name, Usage::Server, LEAF_LIFETIME).sans(names);
         for request in [client, server, proxy_request()] {
-            grant.kubernetes.push(current(&control_plane.kubernetes_ca, &request, held)?);
+            grant.kubernetes.push(current(store, &control_plane.kubernetes_ca, &request, held)?);
         }
     }
     if grant.kubernetes.iter().chain(&grant.api).any(|(_, key)| key.is_some()) {
@@ -161,4 +174,19 @@ pub async fn release(store: &Store, key: &str) -> Result<()> {
 pub async fn forget(store: &Store, name: &str) -> Result<()> {
     let unknown = || Refused(format!("no member is called {name:?}; see `osctl get members`"));
     change_members(store, |members| members.remove(&name.to_ascii_lowercase()).map(drop).ok_or_else(unknown)).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine_config::tests::new_config;
+
+    #[test]
+    fn a_clock_that_may_be_behind_keeps_a_certificate_from_its_future() {
+        let (ca, request, now) = (new_config().control_plane.unwrap().os_ca, api_request([]), SystemTime::now());
+        let held = ca.issue(&request, now + 3 * LEAF_LIFETIME).unwrap().certificate;
+        let is_kept = |now, follows_a_server| ca.still_issues(&held, &request, time_for(&held, now, follows_a_server));
+        assert!(is_kept(now, false));
+        assert!(!is_kept(now, true) && !is_kept(now + 4 * LEAF_LIFETIME, false));
+    }
 }

@@ -62,6 +62,10 @@ pub fn is_pending(store: &Store) -> bool {
     store.get::<TimeStatus>(TimeStatus::ID).is_some_and(|status| !status.wait_is_over)
 }
 
+pub fn follows_a_server(store: &Store) -> bool {
+    store.get::<TimeStatus>(TimeStatus::ID).is_some_and(|status| status.synced && !status.sync_disabled)
+}
+
 /// Best first. A node without a config asks no server that its network did not name.
 pub fn sources(store: &Store) -> Vec<TimeSource> {
     let hints = store.get::<TimeServerHints>(TimeServerHints::ID);
