@@ -62,11 +62,11 @@ pub async fn bootstrap(store: &Store, node: &ControlPlaneFacts) -> Result<(), Bo
     }
     let (membership, known) = (first_member(node)?, Acquaintances::load()?);
     for (address, silence) in look_around(store, node).await? {
-        // An endpoint that is a virtual IP has no host before there is a cluster.
-        if silence == Silence::NoQuorum || (silence == Silence::Unreachable && known.peers.contains(&address)) {
+        // An endpoint that is a virtual IP has no host before there is a cluster. A stopped etcd keeps its data.
+        if silence == Silence::NoQuorum || known.peers.contains(&address) {
             return Err(BootstrapError::Other(anyhow!(
                 "the control plane {address} {silence}, and may hold the cluster's data. Bring it back, or use \
-                 `osctl bootstrap --recover-from`. To start afresh, reset the control planes first"
+                 `osctl bootstrap --recover-from`. To start afresh, reset the control planes first, STATE included"
             )));
         }
     }
