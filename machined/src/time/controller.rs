@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use corten_config::{Config, TimeSource};
 use corten_sys::clock;
 use jiff::SignedDuration;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::discipline::{Correction, Discipline};
+use super::leap::LeapGuard;
 use super::sntp::Sample;
 use super::{Asker, TimeStatus, floor, now, sources};
 use crate::machine_config::MachineConfig;
@@ -29,6 +30,7 @@ struct Record {
     status: TimeStatus,
     /// The clock has been held against a config and the saved time.
     checked: bool,
+    leaps: LeapGuard,
 }
 
 struct Round {
@@ -71,7 +73,9 @@ impl Clock {
     fn make_plausible(&mut self, config: Option<&Config>) -> Result<()> {
         if !self.record.checked && self.record.status.server.is_none() {
             let (saved, now) = (config.and_then(|_| floor::saved()), now());
-            if let Some(time) = floor::correction(now, saved, &floor::plausible(config)) {
+            let correction = floor::correction(now, saved, &floor::plausible(config));
+            self.record.leaps.is_a_guess |= correction.is_some() || saved.is_some_and(|saved| saved > now);
+            if let Some(time) = correction {
                 self.step(time - now, "the last time that is known to have passed")?;
             }
             self.record.checked = config.is_some();
@@ -79,7 +83,14 @@ impl Clock {
         Ok(())
     }
 
-    fn hear(&mut self, source: &TimeSource, sample: Sample) -> Result<()> {
+    fn hear(&mut self, source: &TimeSource, sample: Sample, config: Option<&Config>) -> Result<()> {
+        let room = floor::plausible(config).end.saturating_sub(now());
+        ensure!(
+            self.record.leaps.allows(&source.to_string(), sample.offset, room),
+            "{source} is {:#} ahead, which could expire every client's certificate; if it is right, name another \
+             server in the config to confirm it",
+            SignedDuration::from_nanos(sample.offset)
+        );
         let left = match self.discipline.hear(sample, self.synced) {
             Correction::Doubt => return Ok(()),
             Correction::Slew => sample.offset,
@@ -92,6 +103,7 @@ impl Clock {
             // The saved time may be wrong, in either direction.
             self.saved_at = None;
         }
+        self.record.leaps.is_a_guess = false;
         self.record.status.server = Some(source.to_string());
         Ok(())
     }
@@ -100,7 +112,9 @@ impl Clock {
     fn poll(&mut self, pass: &mut Pass) {
         if let Some(round) = &mut self.round {
             let Ok(outcome) = round.outcome.try_recv() else { return };
-            let outcome = outcome.and_then(|(source, sample)| self.hear(&source, sample));
+            let active = MachineConfig::active(pass);
+            let config = active.as_ref().map(|active| &active.config);
+            let outcome = outcome.and_then(|(source, sample)| self.hear(&source, sample, config));
             self.last_failure = outcome.err().map(|error| format!("{error:#}"));
             if self.last_failure.is_some() {
                 self.discipline.miss();

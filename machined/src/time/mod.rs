@@ -5,6 +5,7 @@
 mod controller;
 mod discipline;
 mod floor;
+mod leap;
 mod sntp;
 mod sources;
 
