@@ -27,6 +27,8 @@ const KUBERNETES_SYSCTLS: [(&str, &str); 10] = [
     ("fs/protected_hardlinks", "1"),
 ];
 
+const RESERVED_PORTS: &str = "net/ipv4/ip_local_reserved_ports";
+
 /// What each setting was before we changed it, so that removing a key undoes it.
 const ORIGINALS: &str = "/run/corten/original-tunables.json";
 
@@ -42,6 +44,15 @@ impl KernelStatus {
 
 impl Resource for KernelStatus {
     const DEFINITION: Definition = Definition::new("runtime", "KernelStatuses.runtime.corten.dev", "KernelStatus");
+}
+
+/// apid's ports lie in the range of outgoing connections. One could take them while apid restarts.
+fn reserved_ports(configured: &str) -> String {
+    let ours = format!("{}-{}", corten_api::PORT, corten_api::JOIN_PORT);
+    match configured.trim() {
+        "" => ours,
+        others => format!("{ours},{others}"),
+    }
 }
 
 /// In a sandbox the others belong to the host.
@@ -76,9 +87,7 @@ impl Controller for KernelSettings {
     }
 
     async fn reconcile(&mut self, pass: &mut Pass) -> anyhow::Result<()> {
-        // apid's ports lie in the range of outgoing connections. One could take them while apid restarts.
-        let ports = format!("{}-{}", corten_api::PORT, corten_api::JOIN_PORT);
-        let mut wanted = BTreeMap::from([("net/ipv4/ip_local_reserved_ports".to_owned(), ports)]);
+        let mut wanted = BTreeMap::from([(RESERVED_PORTS.to_owned(), reserved_ports(""))]);
         let Some(active) = MachineConfig::active(pass) else { return apply(pass, &wanted, BTreeMap::new()).await };
         let (host, mut sysfs) = (&active.config.machine.host, BTreeMap::new());
         if !corten_node::in_sandbox() {
@@ -96,6 +105,7 @@ impl Controller for KernelSettings {
         }
         for (key, value) in &active.config.machine.sysctls {
             match is_ours(key) {
+                true if key == RESERVED_PORTS => _ = wanted.insert(key.clone(), reserved_ports(value)),
                 true => _ = wanted.insert(key.clone(), value.clone()),
                 false => pass.waiting(format!("a kernel of its own: a sandbox cannot set {key}")),
             }
@@ -117,4 +127,14 @@ async fn apply(
         pass.failed(path, error);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_configs_reserved_ports_are_added_to_ours() {
+        assert_eq!(["", " 80,9000-9100"].map(reserved_ports), ["50000-50001", "50000-50001,80,9000-9100"]);
+    }
 }
