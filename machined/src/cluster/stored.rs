@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::WorkerCertificates;
 use super::member::{Member, Members};
 use crate::lifecycle::ApiTrust;
-use crate::network::stored as versioned;
 use crate::runtime::Store;
+use crate::state_file;
 
 const KEY: &str = "node-key.json";
 const CERTIFICATES: &str = "worker-certificates.json";
@@ -41,11 +41,11 @@ struct Certificates {
 }
 
 pub fn read<T: DeserializeOwned>(file: &str) -> Result<Option<T>> {
-    versioned::load(&Path::new(paths::STATE).join(file))
+    state_file::load(file)
 }
 
 pub fn write(file: &str, content: &impl Serialize) -> Result<()> {
-    versioned::save(&Path::new(paths::STATE).join(file), content)
+    state_file::write_nested(&Path::new(paths::STATE).join(file), content)
 }
 
 /// The key that the node's name is bound to, in a self-signed certificate. It is made on first use.

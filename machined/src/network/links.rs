@@ -26,9 +26,10 @@ use super::stack::{Change, Step, next_steps};
 use super::{
     AddressStatus, AppliedConfig, Dhcp6Status, DhcpStatus, ExtraRoute, Host, LinkStatus, NodeAddress, RouteStatus,
 };
-use super::{node_address, since_boot, stored};
+use super::{node_address, since_boot};
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Pass, Waker, Wiring};
+use crate::state_file;
 
 /// How long a better link's first lease is waited for. A server that pings an address first takes three seconds.
 const BETTER_LINK_WAIT: Duration = Duration::from_secs(4);
@@ -94,7 +95,7 @@ impl Controller for Links {
 impl Links {
     pub fn new(host: Host, applied: watch::Sender<AppliedConfig>, names: Waker) -> Self {
         let memory_file = host.run.join("network.json");
-        let memory: Memory = stored::load_or_default(&memory_file);
+        let memory: Memory = state_file::read_or_default(&memory_file);
         let inherited_routes = memory.extra_routes.clone();
         Self {
             host,
@@ -194,7 +195,7 @@ impl Links {
     }
 
     fn save(&self, pass: &mut Pass) {
-        if let Err(error) = stored::save(&self.memory_file, &self.memory) {
+        if let Err(error) = state_file::write_nested(&self.memory_file, &self.memory) {
             pass.failed("saving the leases", error);
         }
     }

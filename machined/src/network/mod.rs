@@ -23,7 +23,6 @@ mod resources;
 mod session;
 mod settings;
 mod stack;
-pub mod stored;
 #[cfg(test)]
 pub mod tests;
 mod wireguard;

@@ -11,11 +11,10 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::dns_name::DnsName;
-use super::{
-    AppliedConfig, DhcpStatus, Host, HostnameStatus, NodeAddress, ResolverStatus, etc_files, since_boot, stored,
-};
+use super::{AppliedConfig, DhcpStatus, Host, HostnameStatus, NodeAddress, ResolverStatus, etc_files, since_boot};
 use super::{Dhcp6Status, TimeServerHints, offers};
 use crate::runtime::{Controller, Pass, Wiring};
+use crate::state_file;
 
 const IDENTITY_FILE: &str = "node-identity.json";
 /// How long a node that has an address waits for DHCP to name it.
@@ -120,7 +119,7 @@ impl Names {
     /// Tells whether the file may be written. Replacing one that we cannot read could rename the node.
     fn load(&mut self, config_names_node: bool, pass: &mut Pass) -> bool {
         if self.saved.is_none() {
-            match stored::load(&self.host.state.join(IDENTITY_FILE)) {
+            match state_file::read(&self.host.state.join(IDENTITY_FILE)) {
                 Ok(saved) => self.saved = saved,
                 Err(error) if config_names_node => tracing::warn!("making a new machine id: {error:#}"),
                 Err(error) => {
@@ -135,7 +134,7 @@ impl Names {
     async fn save(&mut self, identity: &Identity) -> Result<()> {
         if self.saved.as_ref() != Some(identity) {
             let (path, copy) = (self.host.state.join(IDENTITY_FILE), identity.clone());
-            tokio::task::spawn_blocking(move || stored::save(&path, &copy)).await??;
+            tokio::task::spawn_blocking(move || state_file::write_nested(&path, &copy)).await??;
             tracing::info!("this node is named {}", identity.hostname);
             self.saved = Some(identity.clone());
         }

@@ -15,8 +15,9 @@ use super::leap::LeapGuard;
 use super::sntp::Sample;
 use super::{Asker, TimeStatus, floor, now, sources};
 use crate::machine_config::MachineConfig;
-use crate::network::{NodeAddress, ResolverStatus, TimeServerHints, stored};
+use crate::network::{NodeAddress, ResolverStatus, TimeServerHints};
 use crate::runtime::{Controller, Pass, Store, Wiring};
+use crate::state_file;
 use crate::task::OwnedTask;
 
 const RECORD: &str = "/run/corten/clock.json";
@@ -55,7 +56,7 @@ pub struct Clock {
 
 impl Clock {
     pub fn resume(store: &Store) -> Self {
-        let record = stored::load(Path::new(RECORD)).ok().flatten().unwrap_or_default();
+        let record = state_file::read(Path::new(RECORD)).ok().flatten().unwrap_or_default();
         let mut clock = Self { record, ..Self::default() };
         // The first pass tries again, and reports the error.
         let _ = clock.make_plausible(MachineConfig::active(store).as_ref().map(|active| &active.config));
@@ -189,7 +190,7 @@ impl Controller for Clock {
             None if !self.synced && !self.sources.is_empty() => pass.waiting("a time source to answer"),
             None => {}
         }
-        stored::save(Path::new(RECORD), &self.record)?;
+        state_file::write_nested(Path::new(RECORD), &self.record)?;
         if config.is_some() && self.saved_at.is_none_or(|saved| saved.elapsed() > SAVE_INTERVAL) {
             self.saved_at = Some(Instant::now());
             floor::save(now()).await.context("saving the time")?;

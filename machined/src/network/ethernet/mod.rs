@@ -9,9 +9,10 @@ use anyhow::{Result, anyhow};
 use corten_config::{EthernetSettings, LinkMatch};
 use serde::Serialize;
 
-use super::{Host, LinkStatus, link_name, stored};
+use super::{Host, LinkStatus, link_name};
 use crate::machine_config::MachineConfig;
 use crate::runtime::{Controller, Definition, Pass, Resource, Wiring};
+use crate::state_file;
 use ethtool::{Ethtool, Group};
 
 /// By the link's name, for each link with an `EthernetConfig`: every setting that its driver has.
@@ -66,7 +67,7 @@ impl Controller for Ethernet {
 impl Ethernet {
     pub fn new(host: &Host) -> Self {
         let file = host.run.join("ethernet.json");
-        Self { ethtool: None, former: stored::load_or_default(&file), file }
+        Self { ethtool: None, former: state_file::read_or_default(&file), file }
     }
 
     async fn configure(
@@ -99,7 +100,7 @@ impl Ethernet {
                 former.entry(key.clone()).or_insert(*value);
             }
             // Saved before the card changes, so that a crash in between forgets nothing.
-            stored::save(&self.file, &self.former)?;
+            state_file::write_nested(&self.file, &self.former)?;
             for group in Group::ALL {
                 if let Err(error) = ethtool.write(link, group, &changes).await {
                     pass.failed(format!("{name}: setting {}", group.key()), error);
@@ -119,6 +120,6 @@ impl Ethernet {
             .or_default()
             .retain(|key, value| wanted.contains_key(key) || seen.get(key) != Some(value));
         self.former.retain(|_, settings| !settings.is_empty());
-        stored::save(&self.file, &self.former).map(|()| seen)
+        state_file::write_nested(&self.file, &self.former).map(|()| seen)
     }
 }
