@@ -45,8 +45,9 @@ lint: packages
 	$(CARGO) clippy $(FLAGS) --all-targets -- -D warnings
 
 # docker-registry comes from the tools, since its Debian package would start a service.
+# Optimising machined a second time, for its tests, would take minutes.
 test-unit: tools
-	PATH='$(TOOLS)':"$$PATH" $(CARGO) test $(FLAGS)
+	PATH='$(TOOLS)':"$$PATH" $(CARGO) test $(FLAGS) --config profile.release.package.machined.opt-level=0
 
 test-system: dist tools
 	$(SUDO) '$(BIN)/qemu-tests' $(SYSTEM) sandbox '$(ONLY)'

@@ -38,7 +38,6 @@ const SANDBOX: &[Test] = &[
         "etcd_changes_its_minor_after_a_snapshot_and_never_back",
         etcd::etcd_changes_its_minor_after_a_snapshot_and_never_back,
     ),
-    ("a_control_plane_that_lost_its_data_rejoins", members::a_control_plane_that_lost_its_data_rejoins),
     ("a_lost_node_is_recovered_from_its_backup", backups::a_lost_node_is_recovered_from_its_backup),
     ("certificates_are_renewed_issued_and_revoked", scenarios::certificates::are_renewed_issued_and_revoked),
     ("a_reset_node_starts_a_new_cluster", reset::a_reset_node_starts_a_new_cluster),
@@ -59,6 +58,7 @@ const SANDBOX: &[Test] = &[
 const CLUSTER: &[Test] = &[
     ("a_cluster_outlives_each_control_plane", scenarios::availability::a_cluster_outlives_each_control_plane),
     ("kubernetes_is_upgraded_node_by_node", scenarios::rolling_kubernetes::kubernetes_is_upgraded_node_by_node),
+    ("a_control_plane_that_lost_its_data_rejoins", members::a_control_plane_that_lost_its_data_rejoins),
     ("a_cluster_grows_and_shrinks", members::a_cluster_grows_and_shrinks),
     ("leadership_moves_and_no_second_cluster_starts", members::leadership_moves_and_no_second_cluster_starts),
     ("etcd_takes_new_settings_and_gives_space_back", etcd_space::etcd_takes_new_settings_and_gives_space_back),

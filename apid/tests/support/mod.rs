@@ -110,7 +110,8 @@ impl TestNode {
     }
 
     pub fn client(&self, role: &str) -> Identity {
-        client(&self.authority, role, Usage::Client, SystemTime::now())
+        // osctl warns of one that ends within a month.
+        client(&self.authority, role, Usage::Client, SystemTime::now() + 90 * DAY)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

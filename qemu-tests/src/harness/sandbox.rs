@@ -12,8 +12,12 @@ use super::{Cluster, Program};
 fn child_named(parent: u32, program: &str) -> Option<u32> {
     let pids = fs::read_dir("/proc").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let lines = [format!("Name:\t{program}\n"), format!("PPid:\t{parent}\n")];
-    let status = |pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    pids.map(|pid| (pid, status(pid))).find(|(_, status)| lines.iter().all(|line| status.contains(line))).map(|it| it.0)
+    let status = |pid: u32| fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    // Services such as kube-prism run machined's program too, with arguments.
+    let is_service = |pid: u32| {
+        program == "machined" && fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it != b"/usr/bin/machined\0")
+    };
+    pids.filter(|pid| !is_service(*pid)).find(|pid| lines.iter().all(|line| status(*pid).contains(line)))
 }
 
 impl Cluster<'_> {

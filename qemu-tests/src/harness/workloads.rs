@@ -110,7 +110,9 @@ impl Cluster<'_> {
     }
 
     pub fn pid_of(&self, program: &str) -> Result<u32> {
-        self.eventually(|| Ok(self.on_host(&format!("pidof {program}")).run()?.trim().parse()?))
+        // Services such as kube-prism run machined's program too, with arguments.
+        let find = if program == "machined" { "pgrep -xf /usr/bin/" } else { "pidof " };
+        self.eventually(|| Ok(self.on_host(&format!("{find}{program}")).run()?.trim().parse()?))
     }
 
     /// Kills a process of the node, and waits until it is gone.
