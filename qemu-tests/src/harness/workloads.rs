@@ -111,8 +111,11 @@ impl Cluster<'_> {
 
     pub fn pid_of(&self, program: &str) -> Result<u32> {
         // Services such as kube-prism run machined's program too, with arguments.
-        let find = if program == "machined" { "pgrep -xf /usr/bin/" } else { "pidof " };
-        self.eventually(|| Ok(self.on_host(&format!("{find}{program}")).run()?.trim().parse()?))
+        let machined = r#"for pid in $(pidof machined); do
+            [ "$(tr -d '\0' < /proc/$pid/cmdline)" != /usr/bin/machined ] || echo $pid
+        done"#;
+        let find = if program == "machined" { machined.to_owned() } else { format!("pidof {program}") };
+        self.eventually(|| Ok(self.on_host(&find).run()?.trim().parse()?))
     }
 
     /// Kills a process of the node, and waits until it is gone.
