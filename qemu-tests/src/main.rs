@@ -93,6 +93,7 @@ const VM: &[Test] = &[
     ("reset_erases_only_what_it_is_given", reset::reset_erases_only_what_it_is_given),
     ("a_static_address_outlives_a_reboot", network::a_static_address_outlives_a_reboot),
     ("configured_with_talosctl", |env| by_hand::with_talosctl(env, Qemu)),
+    ("a_pod_outlives_a_power_cut", life::a_pod_outlives_a_power_cut),
     ("a_pod_runs_on_a_worker", members::a_pod_runs_on_a_worker),
     ("bad_upgrades_are_refused", bad_upgrades::bad_upgrades_are_refused),
     ("broken_upgrades_fall_back", fallback::broken_upgrades_fall_back),

@@ -27,18 +27,31 @@ pub fn blank_machine_to_pod(env: &Env, provisioner: Provisioner) -> Result<()> {
         for service in ["etcd", "kubelet"] {
             step(&format!("a killed {service} is restarted"), || cluster.kill_service(service))?;
         }
-        step("the pod survives a power cut with its data", || {
-            comes_back_with(cluster, "synced", "sync", || {
-                cluster.power("kill")?;
-                cluster.power("start")
-            })
-        })?;
         if !is_vm {
+            power_cut(cluster)?;
             step("the pod survives a reboot", || {
                 comes_back_with(cluster, "rebooted", "true", || cluster.osctl("reboot").run().map(drop))
             })?;
         }
         step("the power button shuts down cleanly", || power_button(cluster))
+    })
+}
+
+/// Apart from the test above, since an emulated node takes minutes to start Kubernetes again.
+pub fn a_pod_outlives_a_power_cut(env: &Env) -> Result<()> {
+    env.with_cluster(Provisioner::Qemu, "--iso", |cluster| {
+        run_pods(cluster)?;
+        cluster.start_privileged_pod()?;
+        power_cut(cluster)
+    })
+}
+
+fn power_cut(cluster: &Cluster) -> Result<()> {
+    step("the pod survives a power cut with its data", || {
+        comes_back_with(cluster, "synced", "sync", || {
+            cluster.power("kill")?;
+            cluster.power("start")
+        })
     })
 }
 
