@@ -163,6 +163,8 @@ pub fn talos_configs_and_a_token_make_a_cluster(env: &Env) -> Result<()> {
             cluster.osctl("kubeconfig").arg(cluster.file("kubeconfig")).run()?;
             let import = || cluster.osctl("image import -n").arg(&worker.address).arg(env.tools.join("busybox.tar"));
             cluster.eventually(|| import().run())?;
+            // The tests' pods tolerate a control plane.
+            cluster.eventually(|| cluster.kubectl("cordon").arg(&first.name).run())?;
             cluster.eventually(|| cluster.start_pod("probe", "true"))?;
             cluster.eventually(|| cluster.in_pod("probe", "echo reached").prints(&["reached"]))?;
             let name = cluster.kubectl("get pod probe").json()?["spec"]["nodeName"].as_str().map(str::to_owned);
